@@ -1,0 +1,73 @@
+"""Teach a pretrained image classifier to say "I don't know".
+
+The names in `__all__` are the public API. They load on first use, so `import rlle` does not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Classifier",
+    "Ensemble",
+    "Heads",
+    "InputError",
+    "RlleError",
+    "Score",
+    "Uncertainty",
+    "attach",
+    "decompose",
+    "evaluate",
+    "finetune",
+    "graft",
+    "info",
+    "load",
+    "repulsion",
+    "save",
+    "score",
+]
+
+_HOMES = {
+    "Classifier": "models.ensemble",
+    "Ensemble": "models.ensemble",
+    "Heads": "core.heads",
+    "InputError": "errors",
+    "RlleError": "errors",
+    "Score": "reports.rows",
+    "Uncertainty": "core.uncertainty",
+    "attach": "workflows.attach",
+    "decompose": "core.uncertainty",
+    "evaluate": "workflows.evaluate",
+    "finetune": "workflows.finetune",
+    "graft": "models.graft",
+    "info": "workflows.info",
+    "load": "workflows.modules",
+    "repulsion": "core.repulsion",
+    "save": "workflows.modules",
+    "score": "workflows.score",
+}
+
+if TYPE_CHECKING:
+    from rlle.core.heads import Heads
+    from rlle.core.repulsion import repulsion
+    from rlle.core.uncertainty import Uncertainty, decompose
+    from rlle.errors import InputError, RlleError
+    from rlle.models.ensemble import Classifier, Ensemble
+    from rlle.models.graft import graft
+    from rlle.reports.rows import Score
+    from rlle.workflows.attach import attach
+    from rlle.workflows.evaluate import evaluate
+    from rlle.workflows.finetune import finetune
+    from rlle.workflows.info import info
+    from rlle.workflows.modules import load, save
+    from rlle.workflows.score import score
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'rlle' has no attribute {name!r}")
+        return getattr(import_module(f"rlle.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,0 +1,3 @@
+from rlle.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,172 @@
+"""Every setting, with its default and its limits. Flags, recipes and Python arguments all end up here."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypedDict
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from rlle.errors import InputError, did_you_mean
+
+PathLike = str | os.PathLike[str]
+Method = Literal["fs-rlle", "rlle", "lle", "map"]
+Mode = Literal["auto", "heads", "joint"]
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+RepulsionSpace = Literal["probabilities", "logits"]
+Augmentation = Literal["crop", "crop-flip", "none"]
+
+DEFAULT_MODEL = "rlle.safetensors"
+DEFAULT_HEADS = 10
+DEFAULT_FALSE_ALARM = 0.05
+DEFAULT_COVERAGE = 0.95
+HEAD_EPOCHS = 10
+JOINT_EPOCHS = 3
+JOINT_BATCH_SIZE = 32
+# Per source. A frozen backbone runs on a CPU, where each image is dear.
+REPULSION_IMAGES = {"heads": 1000, "joint": 10_000}
+
+
+def model_path(path: PathLike | None) -> Path:
+    """Return the checkpoint to use: the one named, else `$RLLE_MODEL`, else the default file."""
+    return Path(path or os.environ.get("RLLE_MODEL") or DEFAULT_MODEL).expanduser()
+
+
+def _as_text(value: object) -> object:
+    return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value  # noqa: PTH111
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str | os.PathLike) else value
+
+
+def _as_channels(value: object) -> object:
+    values = value.replace(",", " ").split() if isinstance(value, str) else value
+    if isinstance(values, int | float):
+        return (values,) * 3
+    if isinstance(values, Sequence) and len(values) not in (1, 3):
+        raise ValueError("should be one number, or three for red, green and blue")
+    return tuple(values) * 3 if isinstance(values, Sequence) and len(values) == 1 else values
+
+
+Text = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
+Share = Annotated[float, Field(gt=0, lt=1)]
+
+
+class Settings(BaseModel):
+    """Checked, immutable settings."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @classmethod
+    def checked(cls, values: Mapping[str, Any], *, origin: str | None = None) -> Self:
+        """Validate `values`, where None means "not given". `origin` names the file that they came from."""
+        try:
+            return cls(**{k: v for k, v in values.items() if v is not None or k not in cls.model_fields})
+        except ValidationError as error:
+            problem = error.errors()[0]
+            key = str(problem["loc"][0])
+            prefix = f"{origin}: " if origin else ""
+            if problem["type"] == "extra_forbidden":
+                hint = did_you_mean(key, cls.model_fields, 1)
+                raise InputError(f"{prefix}'{key}' is not a setting.{hint}") from None
+            name = key if origin else "--" + key.replace("_", "-")
+            reason = problem["msg"].removeprefix("Input ").removeprefix("Value error, ")
+            raise InputError(f"{prefix}{name} can't be {problem['input']!r:.80}: {reason}.") from None
+
+
+class RuntimeSettings(Settings):
+    """Where and how a backbone runs."""
+
+    device: str = "auto"
+    precision: Precision = "auto"
+    batch_size: Count | None = None
+    workers: Annotated[int, Field(ge=0)] | None = None
+
+
+class ScoreSettings(RuntimeSettings):
+    """How predictions become verdicts."""
+
+    false_alarm: Share = DEFAULT_FALSE_ALARM
+    coverage: Share = DEFAULT_COVERAGE
+    top_k: Count | None = None
+
+
+class AttachSettings(Settings):
+    """Which network gets heads, and how its images are prepared."""
+
+    backbone: Text | None = None
+    weights: Text | None = None
+    classes: Text | None = None
+    heads: Annotated[int, Field(ge=1, le=1000)] = DEFAULT_HEADS
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    image_size: Annotated[int, Field(ge=8, le=4096)] | None = None
+    mean: Annotated[tuple[float, float, float], BeforeValidator(_as_channels)] | None = None
+    std: Annotated[tuple[Positive, Positive, Positive], BeforeValidator(_as_channels)] | None = None
+    output: Text | None = None
+
+
+class FinetuneSettings(AttachSettings, RuntimeSettings):
+    """Everything that `finetune` takes, and so every key of a recipe."""
+
+    model: Text | None = None
+    data: Text | None = None
+    val: Text | None = None
+    repulsion: Annotated[tuple[Text, ...], BeforeValidator(_as_list)] = ()
+    method: Method = "fs-rlle"
+    mode: Mode = "auto"
+    epochs: Count | None = None
+    head_lr: Positive = 1e-3
+    backbone_lr: Positive = 1e-5
+    repulsion_weight: Annotated[float, Field(ge=0)] | None = None
+    repulsion_space: RepulsionSpace = "probabilities"
+    repulsion_images: Count | None = None
+    head_steps: Count = 3000
+    weight_decay: Annotated[float, Field(ge=0)] = 0.01
+    augment: Augmentation = "crop"
+    holdout: Share = 0.15
+    report: Text | None = None
+
+
+# The same settings as keyword arguments, for type checkers. A test keeps both in step.
+
+
+class RuntimeOptions(TypedDict, total=False):
+    device: str | None
+    precision: Precision | None
+    batch_size: int | None
+    workers: int | None
+
+
+class AttachOptions(TypedDict, total=False):
+    weights: PathLike | None
+    classes: PathLike | None
+    heads: int | None
+    seed: int | None
+    image_size: int | None
+    mean: float | Sequence[float] | None
+    std: float | Sequence[float] | None
+    output: PathLike | None
+
+
+class FinetuneOptions(AttachOptions, RuntimeOptions, total=False):
+    backbone: str | None
+    model: PathLike | None
+    data: PathLike | None
+    val: PathLike | None
+    repulsion: PathLike | Sequence[PathLike] | None
+    method: Method | None
+    mode: Mode | None
+    epochs: int | None
+    head_lr: float | None
+    backbone_lr: float | None
+    repulsion_weight: float | None
+    repulsion_space: RepulsionSpace | None
+    repulsion_images: int | None
+    head_steps: int | None
+    weight_decay: float | None
+    augment: Augmentation | None
+    holdout: float | None
+    report: PathLike | None

@@ -1,0 +1,81 @@
+"""Choose the device, the precision and the batch size that suit this machine."""
+
+import os
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+import torch
+
+from rlle.config import RuntimeSettings
+from rlle.errors import InputError
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# On a CPU, small batches win: their activations stay in the processor's cache.
+_BATCH_SIZES = {"cpu": 8, "mps": 32, "cuda": 128}
+_MOST_WORKERS = 16
+
+
+@dataclass(frozen=True)
+class Compute:
+    """Runtime settings with every "auto" decided."""
+
+    device: torch.device
+    precision: str
+    batch_size: int
+    workers: int
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return _DTYPES[self.precision]
+
+    def autocast(self) -> AbstractContextManager[object]:
+        """Return the context in which a backbone runs at this precision."""
+        return nullcontext() if self.precision == "fp32" else torch.autocast(self.device.type, self.dtype)
+
+
+def choose_compute(settings: RuntimeSettings) -> Compute:
+    device = _choose_device(settings.device)
+    # On a CPU the backbone needs the cores, and a few decoders keep up with it.
+    workers = min(_cores() // 4 if device.type == "cpu" else _cores(), _MOST_WORKERS)
+    return Compute(
+        device=device,
+        precision=_native_precision(device) if settings.precision == "auto" else settings.precision,
+        batch_size=settings.batch_size or _BATCH_SIZES[device.type],
+        workers=max(1, max(2, workers) if settings.workers is None else settings.workers),
+    )
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _choose_device(name: str) -> torch.device:
+    if name == "cpu":
+        return torch.device(name)
+    counts = {
+        "cuda": torch.cuda.device_count() if torch.cuda.is_available() else 0,
+        "mps": int(torch.backends.mps.is_available()),
+        "cpu": 1,
+    }
+    if name == "auto":
+        return torch.device(next(kind for kind, count in counts.items() if count))
+    kind, colon, index = name.partition(":")
+    if kind not in counts or (colon and not index.isdecimal()):
+        raise InputError(f"--device can't be '{name}'. Use auto, cpu, cuda, cuda:N or mps.")
+    if int(index or 0) >= counts[kind]:
+        raise InputError(
+            f"--device {name} is not available: PyTorch sees {counts[kind]} {kind} devices. Use --device auto."
+        )
+    return torch.device(name)
+
+
+def _native_precision(device: torch.device) -> str:
+    if device.type == "cuda":
+        major, _ = torch.cuda.get_device_capability(device)
+        return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+    if device.type == "cpu":
+        # Without these instructions bfloat16 is emulated, and slower than float32.
+        checks = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
+        if any(getattr(torch.cpu, check, bool)() for check in checks):
+            return "bf16"
+    return "fp32"

@@ -1,0 +1,94 @@
+"""Files that appear whole or not at all."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from rlle.config import PathLike
+from rlle.errors import InputError, first_line
+
+
+def cache_folder() -> Path:
+    """Return the root of the download and feature cache."""
+    if moved := os.environ.get("RLLE_CACHE"):
+        return Path(moved).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rlle"
+
+
+def temporary_name(path: Path) -> Path:
+    """Return an unused, hidden name in the same folder, from which a rename is atomic."""
+    return path.with_name(f".{path.name[:50]}.{secrets.token_hex(6)}.part")
+
+
+def _is_stream(path: Path) -> bool:
+    # A rename would replace /dev/null or a named pipe with a plain file.
+    return path.is_char_device() or path.is_fifo()
+
+
+def check_writable(path: Path) -> None:
+    """Refuse an output that can't be written, before any work is spent on it. Leaves nothing behind."""
+    try:
+        if _is_stream(path):
+            return
+        if path.is_dir():
+            raise InputError(f"Can't write {path}: it is a folder. Name a file.")
+        nearest = next(folder for folder in path.resolve().parents if folder.exists())
+        probe = temporary_name(nearest / path.name)
+        probe.touch()
+        probe.unlink()
+    except OSError as error:
+        raise InputError(f"Can't write {path}: {first_line(error)}. Choose another place.") from error
+
+
+def check_outputs(outputs: Iterable[PathLike | None], *, inputs: Iterable[PathLike | None] = ()) -> None:
+    """Refuse, before any work, an output that can't be written or that would overwrite an input."""
+    taken = {Path(path).resolve() for path in inputs if path}
+    for path in (Path(output) for output in outputs if output):
+        if path.resolve() in taken:
+            raise InputError(f"Can't write {path}: this command already uses that file. Choose another name.")
+        check_writable(path)
+        taken.add(path.resolve())
+
+
+@contextmanager
+def atomic_write(path: Path, *, backup: bool = False) -> Iterator[BinaryIO]:
+    """Yield a file that takes the place of `path` once the block ends without an error.
+
+    With `backup`, a file that gets replaced is kept as `NAME.bak`.
+    """
+    if _is_stream(path):
+        with path.open("wb") as stream:
+            yield stream
+        return
+    target = path.resolve()  # Write through a symbolic link instead of replacing it.
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = temporary_name(target)
+    try:
+        with partial.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, partial)
+            if backup:
+                _keep_copy(target)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _keep_copy(path: Path) -> None:
+    # A link or a copy, not a move: `path` must exist at every moment.
+    partial = temporary_name(path)
+    try:
+        try:
+            partial.hardlink_to(path)
+        except OSError:
+            shutil.copy2(path, partial)
+        partial.replace(path.with_name(path.name + ".bak"))
+    finally:
+        partial.unlink(missing_ok=True)

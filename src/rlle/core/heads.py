@@ -1,0 +1,67 @@
+"""An ensemble of linear heads, held as one tensor."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+
+class Heads(nn.Module):
+    """`count` linear classifiers on the same features, evaluated by one matrix product.
+
+    Each starts like an `nn.Linear`, from its own random draw: identical heads would never separate.
+    """
+
+    def __init__(
+        self, features: int, classes: int, count: int = 10, *, generator: torch.Generator | None = None
+    ) -> None:
+        super().__init__()
+        bound = 1 / math.sqrt(features)
+        weight = torch.empty(count, classes, features).uniform_(-bound, bound, generator=generator)
+        bias = torch.empty(count, classes).uniform_(-bound, bound, generator=generator)
+        self.weight = nn.Parameter(weight)  # [heads, classes, features]
+        self.bias = nn.Parameter(bias)  # [heads, classes]
+
+    @property
+    def count(self) -> int:
+        return self.weight.shape[0]
+
+    @property
+    def classes(self) -> int:
+        return self.weight.shape[1]
+
+    @property
+    def features(self) -> int:
+        return self.weight.shape[2]
+
+    def forward(self, features: Tensor) -> Tensor:
+        """Map features [batch, features] to logits [batch, heads, classes]."""
+        logits = nn.functional.linear(features, self.weight.flatten(0, 1), self.bias.flatten())
+        return logits.unflatten(-1, (self.count, self.classes))
+
+    def extra_repr(self) -> str:
+        return f"features={self.features}, classes={self.classes}, count={self.count}"
+
+
+@torch.no_grad()
+def centre_heads(heads: Heads, weight: Tensor, bias: Tensor) -> None:
+    """Shift all heads alike, so that their mean is the layer `weight` [classes, features], `bias` [classes]."""
+    heads.weight += weight - heads.weight.mean(0)
+    heads.bias += bias - heads.bias.mean(0)
+
+
+def heads_around(weight: Tensor, bias: Tensor, count: int, generator: torch.Generator | None = None) -> Heads:
+    """Return different heads whose mean is the given layer."""
+    classes, features = weight.shape
+    heads = Heads(features, classes, count, generator=generator).to(weight.device)
+    centre_heads(heads, weight, bias)
+    return heads
+
+
+def heads_from(weight: Tensor, bias: Tensor) -> Heads:
+    """Wrap `weight` [heads, classes, features] and `bias` [heads, classes]."""
+    count, classes, features = weight.shape
+    with torch.device("meta"):
+        heads = Heads(features, classes, count)
+    heads.load_state_dict({"weight": weight.detach(), "bias": bias.detach()}, assign=True)
+    return heads

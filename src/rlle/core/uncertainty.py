@@ -1,0 +1,50 @@
+"""The split of an ensemble's uncertainty into its aleatoric and epistemic parts."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+# Far enough below zero to mean "impossible", yet finite, so that 0 * log 0 is 0.
+_IMPOSSIBLE = -1e30
+
+
+class Uncertainty(NamedTuple):
+    """Entropies in nats, float64, each of shape [batch]."""
+
+    total: Tensor
+    """Entropy of the heads' mean prediction."""
+    aleatoric: Tensor
+    """Mean entropy of the heads: what all of them are unsure of."""
+    epistemic: Tensor
+    """Mutual information: how much the heads disagree."""
+
+
+def log_probabilities(logits: Tensor) -> Tensor:
+    """Return a float64 log-softmax that keeps the top class's distance from 1, however small."""
+    if logits.device.type == "mps":  # It has no float64.
+        logits = logits.cpu()
+    logits = logits.double().clamp_min(_IMPOSSIBLE)
+    peak, top = logits.max(-1, keepdim=True)
+    shifted = logits - peak
+    return shifted - shifted.exp().scatter(-1, top, 0.0).sum(-1, keepdim=True).log1p()
+
+
+def log_mean(log_probs: Tensor) -> Tensor:
+    """Map [batch, heads, classes] to the log of the heads' mean; exact where all heads are equal."""
+    peak = log_probs.amax(1)
+    return peak + (log_probs - peak[:, None]).expm1().mean(1).log1p()
+
+
+def decompose(logits: Tensor) -> Uncertainty:
+    """Split the uncertainty of logits [batch, heads, classes], so that total = aleatoric + epistemic."""
+    if logits.ndim != 3:
+        raise ValueError(f"Expected logits of shape [batch, heads, classes], got {list(logits.shape)}.")
+    log_probs = log_probabilities(logits)
+    log_mixture = log_mean(log_probs)[:, None]
+    aleatoric = (log_probs.exp() * -log_probs).sum(2).mean(1)
+    # The mean KL(p_i || mixture), as the sum of mixture * (r log r - r + 1) with r = p_i / mixture. No term
+    # is negative, so nothing cancels, where a difference of entropies would drown in rounding.
+    log_ratio = log_probs - log_mixture
+    divergence = (log_ratio * log_ratio.exp() - log_ratio.expm1()).clamp_min(0)
+    epistemic = (log_mixture.exp() * divergence).sum(2).mean(1)
+    return Uncertainty(aleatoric + epistemic, aleatoric, epistemic)

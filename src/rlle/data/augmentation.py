@@ -1,0 +1,27 @@
+"""Random reframing of a whole batch at once, on the device that it is on."""
+
+import torch
+from torch import Tensor
+
+from rlle.config import Augmentation
+
+# The side of the part that is kept, as a share of the image. Around 1, so that scoring sees the same scale.
+_ZOOM = (0.75, 1.1)
+_STRETCH = 0.1
+_SHIFT = 0.1
+
+
+def augment(images: Tensor, kind: Augmentation) -> Tensor:
+    """Zoom, stretch, shift and perhaps mirror each of images [batch, 3, height, width], by torch's generator."""
+    if kind == "none":
+        return images
+    count = len(images)
+    stretch = torch.empty(count, 1).uniform_(-_STRETCH, _STRETCH) * torch.tensor([1, -1])
+    scale = torch.empty(count, 1).uniform_(*_ZOOM) * stretch.exp()  # [batch, (x, y)]
+    shift = torch.empty(count, 2).uniform_(-1, 1) * (1 - scale).clamp_min(_SHIFT)
+    if kind == "crop-flip":
+        scale[:, 0] *= torch.randint(2, (count,)) * 2 - 1
+    affine = torch.cat([torch.diag_embed(scale), shift[..., None]], dim=2)  # [batch, 2, 3]
+    grid = torch.nn.functional.affine_grid(affine.to(images.device), list(images.shape), align_corners=False)
+    warped = torch.nn.functional.grid_sample(images, grid, padding_mode="reflection", align_corners=False)
+    return warped.contiguous(memory_format=torch.channels_last)

@@ -1,0 +1,82 @@
+"""Class names, and their place in a model. Labels always go by name, never by position."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from rlle.data.items import Item
+from rlle.errors import InputError, did_you_mean, listing
+from rlle.runtime.events import log
+from rlle.runtime.text import read_text
+
+_MAX_CLASS_LIST_BYTES = 16 << 20
+_FEW_IMAGES = 2
+_HEAVY_IMBALANCE = 20
+
+
+def canonical(name: str) -> str:
+    """Spell an accented name one way: macOS stores the accent as a separate character."""
+    return unicodedata.normalize("NFC", name)
+
+
+def read_class_list(path: Path) -> list[str]:
+    """Read one class name per line, in the order of the classifier's outputs."""
+    lines = read_text(path, kind="class list", limit=_MAX_CLASS_LIST_BYTES).split("\n")
+    names = [canonical(line.strip()) for line in lines if line.strip()]
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(f"{path} lists {listing(repeated)} more than once. Give each class its own name.")
+    return names
+
+
+def made_unique(names: Sequence[str]) -> list[str]:
+    """Tell apart the repeated names of a pretrained classifier, by their position."""
+    counts = Counter(names)
+    return [name if counts[name] == 1 else f"{name} ({index})" for index, name in enumerate(names)]
+
+
+def class_counts(items: Iterable[Item]) -> Counter[str]:
+    return Counter(canonical(item.label) for item in items if item.label is not None)
+
+
+def labelled_only(items: list[Item], source: str) -> list[Item]:
+    """Leave out, with a warning, the images without a label in a source where others have one."""
+    strays = [item.path for item in items if item.label is None]
+    if not strays or len(strays) == len(items):
+        return items
+    log.warning("Leaving out what has no class in %s: %s.", source, listing(strays, 3))
+    return [item for item in items if item.label is not None]
+
+
+def class_indices(items: Sequence[Item], classes: Sequence[str], source: str) -> list[int] | None:
+    """Return each image's index in `classes`, or None if the images have no labels."""
+    names = [canonical(item.label) for item in items if item.label is not None]
+    index = {canonical(name): position for position, name in enumerate(classes)}
+    if unknown := sorted(set(names) - index.keys()):
+        raise InputError(
+            f"{source} has classes that the model doesn't know: {listing(unknown)}. It knows {listing(classes)}."
+            f"{did_you_mean(unknown[0], classes, 1) or ' Rename or remove them.'}"
+        )
+    return [index[name] for name in names] or None
+
+
+def training_classes(items: Sequence[Item], source: str) -> list[str]:
+    """Return the classes to train on, in order of name."""
+    classes = sorted(class_counts(items))
+    if len(classes) < 2:
+        found = f"only one class, {classes[0]}" if classes else "no classes"
+        raise InputError(f"{source} has {found}. Training needs two or more: put each in its own subfolder.")
+    return classes
+
+
+def warn_of_thin_classes(items: Sequence[Item]) -> None:
+    counts = class_counts(items)
+    if few := sorted(name for name, count in counts.items() if count <= _FEW_IMAGES):
+        log.warning("These classes have only one or two images, and will be learnt poorly: %s.", listing(few))
+    (largest, most), *_, (smallest, least) = counts.most_common()
+    if most >= _HEAVY_IMBALANCE * least:
+        log.warning(
+            "The classes are heavily imbalanced: %s has %d images and %s has %d. The false-alarm rate and "
+            "the coverage hold over all images, not for each class.",
+            *(largest, most, smallest, least),
+        )

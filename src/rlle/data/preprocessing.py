@@ -1,0 +1,60 @@
+"""How a picture becomes a backbone's input. It travels with the weights, in every checkpoint."""
+
+from typing import Annotated, Literal
+
+import numpy as np
+from PIL import Image
+from pydantic import BaseModel, ConfigDict, Field
+
+from rlle.config import Positive
+from rlle.data.decoding import Decoding
+
+Side = Annotated[int, Field(ge=1, le=8192)]
+
+
+class Preprocessing(BaseModel):
+    """Resize, crop the centre, then normalise each channel as (value / 255 - mean) / std."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    size: tuple[Side, Side]
+    """Height and width of the crop."""
+    resize: Side | tuple[Side, Side]
+    """The short side before cropping, or a height and width that the picture is squashed to."""
+    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"]
+    mean: tuple[float, float, float]
+    std: tuple[Positive, Positive, Positive]
+
+    @property
+    def decoding(self) -> Decoding:
+        # At twice the target size, a reduced JPEG decode is within a grey level of a full one.
+        return Decoding(least_side=2 * int(np.max(self.resize)))
+
+    def at_size(self, side: int) -> "Preprocessing":
+        """Return the same framing for a square input of another size."""
+        height, width = self.size
+        resize = (
+            round(self.resize * side / min(height, width))
+            if isinstance(self.resize, int)
+            else (round(self.resize[0] * side / height), round(self.resize[1] * side / width))
+        )
+        return self.model_copy(update={"size": (side, side), "resize": resize})
+
+    def crop(self, image: Image.Image) -> np.ndarray:
+        """Return the uint8 pixels [height, width, 3] that the backbone sees of an RGB picture."""
+        height, width = self.size
+        full_height, full_width = self._resized(image)
+        left, top = round((full_width - width) / 2), round((full_height - height) / 2)
+        across, down = image.width / full_width, image.height / full_height
+        # Resampling only what the crop keeps gives the pixels of resize-then-crop, for less work.
+        right, bottom = min((left + width) * across, image.width), min((top + height) * down, image.height)
+        resampling = Image.Resampling[self.interpolation.upper()]
+        return np.asarray(image.resize((width, height), resampling, (left * across, top * down, right, bottom)))
+
+    def _resized(self, image: Image.Image) -> tuple[int, int]:
+        if isinstance(self.resize, int):
+            short = min(image.size)
+            height, width = self.resize * image.height // short, self.resize * image.width // short
+        else:
+            height, width = self.resize
+        return max(height, self.size[0]), max(width, self.size[1])

@@ -1,0 +1,132 @@
+"""The unlabelled images on which heads learn to disagree."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from rlle.data.decoding import Decoding
+from rlle.data.items import Item, digest_of
+from rlle.data.sources import builtin_name, open_source
+from rlle.data.textures import shuffle_patches, texture, white_noise
+from rlle.errors import InputError
+from rlle.runtime.downloads import UnavailableError
+from rlle.runtime.events import log
+
+DEFAULT_REPULSION = ("builtin:generated", "builtin:patches")
+_DEFAULT_GRID = 4
+_LARGEST_GRID = 64
+_FEWEST_MADE = 128
+# Part of each made image's digest. Raise it when the drawing code changes, or cached features go stale.
+_DRAWING_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a sampler may draw on."""
+
+    training: Sequence[Item]
+    side: int
+    limit: int
+    seed: int
+
+    @property
+    def numbers(self) -> range:
+        """Count the images to make: half as many as there are training images, within limits."""
+        return range(min(self.limit, max(_FEWEST_MADE, len(self.training) // 2)))
+
+    def sample(self, items: Sequence[Item]) -> list[Item]:
+        chosen = np.random.default_rng(self.seed).permutation(len(items))[: self.limit]
+        return [items[index] for index in sorted(chosen)]
+
+
+@dataclass(frozen=True)
+class RepulsionSet:
+    name: str
+    """What was really used, after any fallback."""
+    items: list[Item]
+
+
+Sampler = Callable[[Request], RepulsionSet]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _DrawnItem(Item):
+    """Drawn from its name, the same each time. The training seed has no part, so the cache serves every run."""
+
+    draw: Callable[[np.random.Generator, int], Image.Image]
+    side: int
+
+    def open(self, decoding: Decoding) -> Image.Image:
+        return self.draw(np.random.default_rng(list(digest_of(self.path))), self.side)
+
+    def digest(self) -> bytes:
+        return digest_of(f"{self.path} {self.side} {_DRAWING_VERSION}")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _ShuffledItem(Item):
+    original: Item
+    grid: int
+    side: int
+    turn: int
+    """Tells apart several shuffles of one original."""
+
+    def open(self, decoding: Decoding) -> Image.Image:
+        rng = np.random.default_rng(list(self.digest()))
+        return shuffle_patches(self.original.open(decoding), rng, self.side, self.grid)
+
+    def digest(self) -> bytes:
+        return digest_of(f"patches {self.grid} {self.side} {self.turn} {_DRAWING_VERSION}", self.original.digest())
+
+
+def _drawn(name: str, draw: Callable[[np.random.Generator, int], Image.Image]) -> Sampler:
+    return lambda request: RepulsionSet(
+        name, [_DrawnItem(f"{name}#{number}", None, draw, request.side) for number in request.numbers]
+    )
+
+
+def _patches(grid: int) -> Sampler:
+    def sampler(request: Request) -> RepulsionSet:
+        order = np.random.default_rng(request.seed).permutation(len(request.training))
+        items: list[Item] = []
+        for number in request.numbers:
+            turn, position = divmod(number, len(order))
+            original = request.training[order[position]]
+            items.append(_ShuffledItem(f"{original.path}#patches", None, original, grid, request.side, turn))
+        return RepulsionSet(f"patches:{grid}", items)
+
+    return sampler
+
+
+def _textures(request: Request) -> RepulsionSet:
+    try:
+        return open_repulsion("builtin:dtd")(request)
+    except UnavailableError as error:
+        log.warning("Using generated textures in place of the Describable Textures (DTD). %s.", error.reason)
+        return SAMPLERS["generated"](request)
+
+
+SAMPLERS: dict[str, Sampler] = {
+    "generated": _drawn("generated", texture),
+    "noise": _drawn("noise", white_noise),
+    "patches": _patches(_DEFAULT_GRID),
+    "textures": _textures,
+    "train": lambda request: RepulsionSet("train", request.sample(request.training)),
+}
+
+
+def open_repulsion(text: str) -> Sampler:
+    """Check one `--repulsion` value now, and return what makes its images later."""
+    if (builtin := builtin_name(text, SAMPLERS)) is None:
+        source = open_source(text, other_names=SAMPLERS)
+        return lambda request: RepulsionSet(source.name, request.sample(list(source)))
+    name, colon, argument = builtin.partition(":")
+    if not colon:
+        return SAMPLERS[name]
+    if name != "patches":
+        raise InputError(f"The repulsion source '{name}' takes nothing after a colon. Write {name}.")
+    if not (argument.isdecimal() and 2 <= int(argument) <= _LARGEST_GRID):
+        raise InputError(f"In '{text}', N is the number of tiles per side: use 2 to {_LARGEST_GRID}.")
+    return _patches(int(argument))

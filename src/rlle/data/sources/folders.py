@@ -1,0 +1,90 @@
+"""Images that are files: folders, globs and paths on standard input."""
+
+import glob
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from rlle.data.items import FileItem, Item
+from rlle.data.sources.base import Split, is_hidden, is_image_name
+from rlle.runtime.events import log
+
+# Paths stay strings here, to be reported as the user wrote them.
+# ruff: noqa: PTH112, PTH118, PTH207
+
+_VAL, _TEST = ("val", "valid", "validation"), ("test", "testing")
+_SPLIT_FOLDERS = {"train": ("train", "training"), "val": _VAL + _TEST, "test": _TEST + _VAL}
+
+
+def split_folder(folder: str, split: Split) -> str | None:
+    """Return the subfolder for `split` if `folder` holds `train/` and `val/` or `test/`."""
+    try:
+        present = {child.name.lower(): child.name for child in sorted(Path(folder).iterdir()) if child.is_dir()}
+    except OSError:
+        return None
+    found = {role: [present[name] for name in names if name in present] for role, names in _SPLIT_FOLDERS.items()}
+    return os.path.join(folder, found[split][0]) if all(found.values()) else None
+
+
+def folder_items(folder: str, label: str | None = None, above: frozenset[Path] = frozenset()) -> Iterator[Item]:
+    """Walk `folder` in order of name, through symbolic links. The first subfolder names the class."""
+    real = Path(folder).resolve()
+    if real in above:  # A link back to a folder that is being walked.
+        return
+    try:
+        with os.scandir(folder) as entries:
+            children = sorted((entry.name, _is_folder(entry)) for entry in entries if not is_hidden(entry.name))
+    except OSError:
+        yield FileItem(folder, label)  # It gets an error row instead of vanishing.
+        return
+    for name, is_folder in children:
+        path = os.path.join(folder, name)
+        if is_folder:
+            yield from folder_items(path, label or name, above | {real})
+        elif is_image_name(name):
+            yield FileItem(path, label)
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # A loop of links.
+        return False
+
+
+def glob_matches(pattern: str) -> list[str]:
+    """Return the paths that match, leaving out what lies inside a matching folder."""
+    matches = {path.rstrip(os.sep) or os.sep for path in glob.glob(pattern, recursive=True)}
+    shown = {path for path in matches if "__MACOSX" not in Path(path).parts}
+    if "**" in pattern and (files := [path for path in shown if not os.path.isdir(path)]):
+        return sorted(files)  # The folders' contents matched too.
+    return sorted(shown)
+
+
+def path_items(path: str) -> Iterator[Item]:
+    """List a path that a glob or a pipe named. The folder that holds an image names its class."""
+    if os.path.isdir(path):
+        return folder_items(path, Path(path).name or None)
+    return iter([FileItem(path, Path(path).parent.name or None)])
+
+
+def stdin_items() -> Iterator[Item]:
+    """List the paths on standard input as they arrive, ended by newlines or by NULs."""
+    if sys.stdin.isatty():
+        log.info("Reading image paths from the keyboard, one per line. End with Ctrl-D.")
+    # Unbuffered: a thread that is blocked in a buffered read would abort the interpreter's exit.
+    stream = getattr(sys.stdin.buffer, "raw", sys.stdin.buffer)
+    pending, separator = b"", None
+    while True:
+        chunk = stream.read(1 << 16)
+        pending += chunk
+        separator = separator or next((mark for mark in (b"\0", b"\n") if mark in pending), None)
+        *lines, rest = pending.split(separator or b"\n")
+        for line in lines if chunk else [*lines, rest]:
+            path = os.fsdecode(line if separator == b"\0" else line.rstrip(b"\r")).removeprefix("\ufeff")
+            if path.strip():
+                yield FileItem(path, Path(path).parent.name or None)
+        if not chunk:
+            return
+        pending = rest

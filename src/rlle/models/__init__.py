@@ -1,0 +1,1 @@
+"""Backbones, the ensemble, feature extraction and checkpoints."""

@@ -1,0 +1,48 @@
+"""What a library of networks has to provide."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor, nn
+
+from rlle.data.preprocessing import Preprocessing
+from rlle.models.metadata import Architecture
+
+Tensors = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """A network with its weights loaded and its classifier still in place."""
+
+    network: nn.Module
+    architecture: Architecture
+    preprocessing: Preprocessing
+    loaded: str
+    has_classifier: bool = True
+    classes: list[str] | None = None
+    """None where the names are not known."""
+
+
+@dataclass(frozen=True)
+class Request:
+    name: str
+    """Without the library's prefix."""
+    weights: Tensors | None = None
+    """The user's own, in place of the published ones."""
+    image_size: int | None = None
+
+    def sized(self, preprocessing: Preprocessing) -> Preprocessing:
+        return preprocessing.at_size(self.image_size) if self.image_size else preprocessing
+
+
+class Family(Protocol):
+    """The functions of a module that serves one library."""
+
+    load: Callable[[Request], Pretrained]
+    """Build the named network with the user's weights, or else download its own."""
+    tensors: Callable[[nn.Module], Tensors]
+    """Return the network's tensors under names that later versions of its library will understand."""
+    restore: Callable[[Architecture, Tensors], nn.Module]
+    """Build a checkpoint's backbone. The file is not trusted: no download, and no import that it names."""

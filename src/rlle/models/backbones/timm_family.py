@@ -1,0 +1,144 @@
+"""timm's networks: by name, from `hf-hub:owner/name`, or from `local-dir:folder`."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import timm
+from timm.data import ImageNetInfo, infer_imagenet_subset
+from torch import nn
+
+from rlle.data.preprocessing import Preprocessing
+from rlle.errors import InputError, did_you_mean, first_line, listing
+from rlle.models.backbones.base import Pretrained, Request, Tensors
+from rlle.models.backbones.torchvision_family import imagenet_classes
+from rlle.models.backbones.weights import load_own_weights, read_weights, restore_into, without_wrappers
+from rlle.models.metadata import Architecture
+from rlle.runtime.hub import hub_file
+
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+# These make timm read or download files. Neither a config nor a checkpoint may pass them.
+_LOADER_ARGUMENTS = ("pretrained", "checkpoint_path", "cache_dir", "device")
+
+
+def names() -> list[str]:
+    return [*timm.list_models(), *timm.list_pretrained()]
+
+
+def load(request: Request) -> Pretrained:
+    name, config, arguments = _describe(request.name)
+    preprocessing = request.sized(_preprocessing(config))
+    if request.image_size and config.get("fixed_input_size"):
+        arguments["img_size"] = request.image_size
+    architecture = Architecture(library="timm", name=name, arguments=arguments)
+    loaded = request.name if ":" in request.name else f"timm:{name}.{config.get('tag')}"
+
+    if request.weights is not None:
+        # A classifier even where the published weights have none: the user's may.
+        network = build(architecture, num_classes=config["num_classes"] or 1000)
+        given = without_wrappers(request.weights, set(network.state_dict()))
+        removed = load_own_weights(network, given, preprocessing.size)
+        architecture = architecture.model_copy(
+            update={"removed": removed, "arguments": {**arguments, "num_classes": config["num_classes"] or 1000}}
+        )
+        return Pretrained(network, architecture, preprocessing, loaded, has_classifier=not removed)
+
+    # timm does the loading, since it renames old keys and resizes position embeddings.
+    source = {"state_dict": read_weights(_weights_file(request.name, config)), "source": None, "custom_load": False}
+    try:
+        network = build(architecture, pretrained=True, pretrained_cfg=config | source)
+    except RuntimeError as error:
+        raise InputError(f"The weights of {request.name} don't fit {name}: {first_line(error)}.") from error
+    classes = int(config["num_classes"])
+    architecture = architecture.model_copy(update={"arguments": {**arguments, "num_classes": classes}})
+    return Pretrained(network, architecture, preprocessing, loaded, classes > 0, _class_names(config))
+
+
+def build(architecture: Architecture, **overrides: Any) -> nn.Module:
+    if not timm.is_model(architecture.name) or ":" in architecture.name:
+        raise InputError(f"This timm has no architecture '{architecture.name}'. Upgrade it.")
+    if refused := [key for key in architecture.arguments if key.startswith(_LOADER_ARGUMENTS)]:
+        raise InputError(f"The model's description sets {listing(refused)}, which would read other files.")
+    network: nn.Module = timm.create_model(architecture.name, **{**architecture.arguments, **overrides})
+    return network
+
+
+def tensors(network: nn.Module) -> Tensors:
+    return network.state_dict()
+
+
+def restore(architecture: Architecture, tensors: Tensors) -> nn.Module:
+    return restore_into(build(architecture), architecture, tensors)
+
+
+def _describe(name: str) -> tuple[str, dict[str, Any], dict[str, Any]]:
+    """Return the architecture's name, timm's record of its weights, and the constructor's arguments."""
+    if ":" in name:
+        return _read_config(_file_of(name, ("config.json",)))
+    architecture, _, tag = name.partition(".")
+    if not timm.is_model(architecture):
+        raise InputError(f"timm has no model '{name}'.{did_you_mean(name, names())}")
+    try:
+        config = timm.get_pretrained_cfg(name)
+    except RuntimeError as error:
+        published = timm.list_pretrained(f"{architecture}.*")
+        hint = did_you_mean(name, published) or f" It has {listing(published) or 'none'}."
+        raise InputError(f"timm has no weights '{tag}' for {architecture}.{hint}") from error
+    return architecture, (config or timm.models.PretrainedCfg()).to_dict(), {}
+
+
+def _read_config(path: Path) -> tuple[str, dict[str, Any], dict[str, Any]]:
+    try:
+        saved = json.loads(path.read_bytes())
+        defaults = timm.models.PretrainedCfg().to_dict(remove_null=False)
+        given = saved.get("pretrained_cfg", {}) | saved
+        config = {key: given.get(key, default) for key, default in defaults.items()}
+        return saved["architecture"], config, dict(saved.get("model_args") or {})
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} is not a timm config. For a transformers model, write hf:NAME.") from error
+
+
+def _file_of(name: str, candidates: tuple[str, ...]) -> Path:
+    kind, _, place = name.partition(":")
+    if kind != "local-dir":
+        return hub_file(place, candidates)
+    for candidate in candidates:
+        if (path := Path(place).expanduser() / candidate).is_file():
+            return path
+    raise InputError(f"{place} has no {' or '.join(candidates)}. Name a folder that timm saved.")
+
+
+def _weights_file(name: str, config: dict[str, Any]) -> Path:
+    if ":" in name:
+        return _file_of(name, _WEIGHT_FILES)
+    if not config.get("hf_hub_id"):
+        raise InputError(f"timm has no weights for {name} on Hugging Face. Give your own with --weights.")
+    own_name = config.get("hf_hub_filename")
+    return hub_file(config["hf_hub_id"], (own_name,) if own_name else _WEIGHT_FILES)
+
+
+def _preprocessing(config: dict[str, Any]) -> Preprocessing:
+    # torchvision's V2 weights were trained at 176 px, to be used at 224.
+    prefix = "test_" if config.get("tag") == "tv2_in1k" and config.get("test_input_size") else ""
+    channels, height, width = config[f"{prefix}input_size"]
+    if channels != 3:
+        raise InputError(f"This network takes {channels} input channels, and rlle feeds RGB images.")
+    kept = config.get(f"{prefix}crop_pct") or config.get("crop_pct") or 0.875
+    full = (math.floor(height / kept), math.floor(width / kept))
+    return Preprocessing(
+        size=(height, width),
+        resize=full if config.get("crop_mode") == "squash" else min(full),
+        interpolation=config["interpolation"],
+        mean=config["mean"],
+        std=config["std"],
+    )
+
+
+def _class_names(config: dict[str, Any]) -> list[str] | None:
+    if names := config.get("label_names"):
+        return [str(name) for name in (names.values() if isinstance(names, dict) else names)]
+    subset = infer_imagenet_subset(config) if config["num_classes"] else None
+    if subset == "imagenet-1k":
+        return imagenet_classes()
+    return [text.split(",")[0] for text in ImageNetInfo(subset).label_descriptions()] if subset else None

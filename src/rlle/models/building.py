@@ -1,0 +1,81 @@
+"""From settings to a backbone that is ready for heads."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from rlle.config import AttachSettings
+from rlle.core.heads import Heads
+from rlle.data.labels import made_unique, read_class_list
+from rlle.data.preprocessing import Preprocessing
+from rlle.errors import InputError
+from rlle.models.backbones import load_backbone
+from rlle.models.ensemble import Classifier
+from rlle.models.graft import cut_classifier, example_images, find_classifier
+from rlle.models.metadata import Origin
+
+
+@dataclass(frozen=True)
+class Stock:
+    """A backbone without its classifier: what heads are grafted on."""
+
+    backbone: nn.Module
+    preprocessing: Preprocessing
+    origin: Origin
+    features: int
+    layer: tuple[Tensor, Tensor] | None
+    """The classifier's weight and bias, where they give its logits from the features."""
+    classes: list[str]
+    """The classifier's; empty if there was none."""
+
+    def require_layer(self) -> tuple[Tensor, Tensor]:
+        """Return the classifier's layer, or explain why its predictions can't be kept."""
+        if self.layer is not None and len(self.classes) > 1:
+            return self.layer
+        name = self.origin.requested
+        if not self.classes:
+            reason = "it has no classifier"
+        elif self.layer is None:
+            reason = "no linear layer on its features gives its logits"
+        else:
+            reason = "it has one output, and heads need one for each class"
+        raise InputError(
+            f"Heads can't keep the predictions of {name}: {reason}. Train new ones on labelled images with "
+            f"`rlle finetune --backbone {name} --data FOLDER`."
+        )
+
+    def with_heads(self, heads: Heads, classes: list[str]) -> Classifier:
+        return Classifier(
+            self.backbone, heads, classes=classes, preprocessing=self.preprocessing, origin=self.origin
+        ).eval()
+
+
+def prepare_stock(name: str, settings: AttachSettings) -> Stock:
+    """Load the backbone `name`, and take its classifier off."""
+    listed = read_class_list(Path(settings.classes)) if settings.classes else None
+    weights = Path(settings.weights) if settings.weights else None
+    with torch.random.fork_rng(devices=[]):  # Building draws random weights; the caller's stream is not ours.
+        pretrained = load_backbone(name, weights=weights, image_size=settings.image_size)
+    overrides = settings.model_dump(include={"mean", "std"}, exclude_none=True)
+    preprocessing = pretrained.preprocessing.model_copy(update=overrides)
+
+    network, example = pretrained.network.eval(), example_images(preprocessing.size)
+    layers = find_classifier(network, example) if pretrained.has_classifier else []
+    outputs = len(network.get_parameter(f"{layers[-1]}.weight")) if layers else 0
+    if listed is not None and len(listed) != outputs:
+        raise InputError(
+            f"{settings.classes} lists {len(listed)} classes, and the classifier of {weights or name} has "
+            f"{outputs}. List one name per line for each output, in order."
+        )
+    cut = cut_classifier(network, example, layers)
+    published = pretrained.classes if pretrained.classes and len(pretrained.classes) == outputs else None
+    removed = (*pretrained.architecture.removed, *cut.removed)
+    origin = Origin(
+        requested=name,
+        loaded=f"file:{weights.name}" if weights else pretrained.loaded,
+        architecture=pretrained.architecture.model_copy(update={"removed": removed}),
+    )
+    classes = listed or made_unique(published or [str(index) for index in range(outputs)])
+    return Stock(network, preprocessing, origin, cut.features, cut.layer, classes)

@@ -1,0 +1,150 @@
+"""Save and load the one file that holds a model. docs/checkpoint.md has the format."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from rlle import __version__
+from rlle.core.calibration import Calibration
+from rlle.core.heads import heads_from
+from rlle.core.prediction import NOVELTY, Prediction, default_novelty, predict
+from rlle.errors import InputError, first_line
+from rlle.models.backbones import family
+from rlle.models.ensemble import Classifier
+from rlle.models.metadata import (
+    METADATA_KEY,
+    CalibrationRecord,
+    Member,
+    Metadata,
+    Origin,
+    TrainingRecord,
+    damaged,
+    open_checkpoint,
+)
+from rlle.runtime.files import atomic_write
+
+_BACKBONE, _HEADS, _CALIBRATION = "members.0.backbone.", "members.0.heads.", "calibration."
+_SCORES = ("novelty", "total", "aleatoric", "epistemic")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    classifier: Classifier
+    novelty: str
+    keeps_layer: bool = False
+    """Labels come from the heads' mean logits, which are the pretrained layer's."""
+    calibration: Calibration | None = None
+    calibration_precision: str = "fp32"
+    training: TrainingRecord | None = None
+
+    @classmethod
+    def uncalibrated(cls, classifier: Classifier, *, keeps_layer: bool = False) -> "Checkpoint":
+        return cls(classifier, default_novelty(classifier.heads.count), keeps_layer)
+
+    def predict(self, features: Tensor) -> Prediction:
+        return predict(self.classifier.heads, features, novelty=self.novelty, keeps_layer=self.keeps_layer)
+
+    @property
+    def metadata(self) -> Metadata:
+        classifier, calibration = self.classifier, self.calibration
+        member = Member(
+            **dict(classifier.origin),
+            heads=classifier.heads.count,
+            features=classifier.heads.features,
+            backbone_parameters=sum(parameter.numel() for parameter in classifier.backbone.parameters()),
+        )
+        record = None
+        if calibration is not None:
+            record = CalibrationRecord(
+                images=len(calibration),
+                labelled=calibration.nonconformity is not None,
+                temperature=calibration.temperature,
+                precision=self.calibration_precision,
+            )
+        return Metadata(
+            written_by=f"rlle {__version__}",
+            members=(member,),
+            preprocessing=classifier.preprocessing,
+            classes=tuple(classifier.classes),
+            keeps_layer=self.keeps_layer,
+            novelty=self.novelty,
+            calibration=record,
+            training=self.training,
+        )
+
+
+def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
+    classifier = checkpoint.classifier
+    groups = {
+        _BACKBONE: family(classifier.origin.architecture.library).tensors(classifier.backbone),
+        _HEADS: classifier.heads.state_dict(),
+    }
+    if (calibration := checkpoint.calibration) is not None:
+        groups[_CALIBRATION] = {**calibration.scores, "predicted": calibration.predicted}
+        if calibration.nonconformity is not None:
+            groups[_CALIBRATION]["nonconformity"] = calibration.nonconformity
+    # Copies, because safetensors refuses tensors that share memory or are stored channels last.
+    tensors = {
+        prefix + name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for prefix, group in groups.items()
+        for name, tensor in group.items()
+    }
+    content = safetensors.torch.save(tensors, {METADATA_KEY: checkpoint.metadata.to_json()})
+    with atomic_write(path, backup=True) as file:
+        file.write(content)
+
+
+def load_checkpoint(path: Path) -> Checkpoint:
+    """Load on the CPU, from this file alone."""
+    with open_checkpoint(path, "pt") as (metadata, handle):
+        if len(metadata.members) > 1 or metadata.novelty not in NOVELTY:
+            raise InputError(f"{path} was written by {metadata.written_by}, and uses its features. Upgrade rlle.")
+        names = handle.keys()
+        backbone, heads, calibration = (
+            {name.removeprefix(prefix): handle.get_tensor(name) for name in names if name.startswith(prefix)}
+            for prefix in (_BACKBONE, _HEADS, _CALIBRATION)
+        )
+    try:
+        classifier = _classifier(metadata, backbone, heads)
+        record = metadata.calibration
+        return Checkpoint(
+            classifier,
+            metadata.novelty,
+            metadata.keeps_layer,
+            _calibration(record, calibration) if record else None,
+            record.precision if record else "fp32",
+            metadata.training,
+        )
+    except InputError as error:
+        raise InputError(f"Can't load the checkpoint {path}. {error}") from error
+    except KeyError as error:
+        raise damaged(path, f"it has no {error}") from error
+    except (AttributeError, TypeError, ValueError) as error:
+        raise damaged(path, first_line(error)) from error
+
+
+def _classifier(metadata: Metadata, backbone: dict[str, Tensor], heads: dict[str, Tensor]) -> Classifier:
+    (member,) = metadata.members
+    shape = (member.heads, len(metadata.classes), member.features)
+    if heads["weight"].shape != shape or heads["bias"].shape != shape[:2]:
+        raise ValueError("its heads don't match its description")
+    with torch.random.fork_rng(devices=[]):
+        network = family(member.architecture.library).restore(member.architecture, backbone)
+    return Classifier(
+        network,
+        heads_from(heads["weight"].float().clone(), heads["bias"].float().clone()),
+        classes=metadata.classes,
+        preprocessing=metadata.preprocessing,
+        origin=Origin(requested=member.requested, loaded=member.loaded, architecture=member.architecture),
+    ).eval()
+
+
+def _calibration(record: CalibrationRecord, tensors: dict[str, Tensor]) -> Calibration:
+    if any(tensor.shape != (record.images,) for tensor in tensors.values()):
+        raise ValueError("its calibration doesn't match its description")
+    scores = {name: tensors[name].clone() for name in _SCORES}
+    nonconformity = tensors["nonconformity"].clone() if record.labelled else None
+    return Calibration(record.temperature, scores, tensors["predicted"].clone(), nonconformity)

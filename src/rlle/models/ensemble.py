@@ -1,0 +1,78 @@
+"""A backbone with heads, as plain PyTorch modules."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from rlle.core.heads import Heads
+from rlle.data.decoding import upright_rgb
+from rlle.data.preprocessing import Preprocessing
+from rlle.models.metadata import Origin
+
+
+class Ensemble(nn.Module):
+    """Maps images [batch, 3, height, width] to logits [batch, heads, classes], in one backbone pass.
+
+    `train()` leaves BatchNorm statistics frozen: batches that hold repulsion images would wreck them.
+    """
+
+    def __init__(self, backbone: nn.Module, heads: Heads) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.heads = heads
+
+    def features(self, images: Tensor) -> Tensor:
+        """Return what the heads see, [batch, features]."""
+        features: Tensor = self.backbone(images)
+        return features.flatten(1)
+
+    def forward(self, images: Tensor) -> Tensor:
+        features = self.features(images)
+        # The heads differ by less than half precision resolves.
+        with torch.autocast(features.device.type, enabled=False):
+            logits: Tensor = self.heads(features.to(self.heads.weight.dtype))
+        return logits
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for module in self.backbone.modules():
+            if isinstance(module, _BatchNorm):
+                module.training = False
+        return self
+
+
+class Classifier(Ensemble):
+    """An ensemble that knows its class names and its preprocessing: what a checkpoint holds."""
+
+    def __init__(
+        self, backbone: nn.Module, heads: Heads, *, classes: Sequence[str], preprocessing: Preprocessing, origin: Origin
+    ) -> None:
+        super().__init__(backbone, heads)
+        self.classes = list(classes)
+        self.preprocessing = preprocessing
+        self.origin = origin
+
+    def preprocess(self, image: Image.Image) -> Tensor:
+        """Turn a picture into the normalised input [3, height, width]. Use it as a data set's transform."""
+        pixels = self.preprocessing.crop(upright_rgb(image, self.preprocessing.decoding))
+        return Normalise(self.preprocessing)(torch.tensor(pixels)[None])[0]
+
+
+class Normalise(nn.Module):
+    """Maps uint8 pixels [batch, height, width, 3] to floats [batch, 3, height, width], channels last."""
+
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, preprocessing: Preprocessing) -> None:
+        super().__init__()
+        mean, std = torch.tensor(preprocessing.mean), torch.tensor(preprocessing.std)
+        self.register_buffer("scale", (1 / (255 * std))[:, None, None])
+        self.register_buffer("shift", (-mean / std)[:, None, None])
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return pixels.permute(0, 3, 1, 2).float().mul_(self.scale).add_(self.shift)

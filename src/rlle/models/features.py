@@ -1,0 +1,152 @@
+"""The one place where images become features."""
+
+import hashlib
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlle.data.items import Item, Unreadable
+from rlle.data.loading import Batch, load_batches
+from rlle.errors import RlleError, UnreadableImageError
+from rlle.models.ensemble import Classifier, Normalise
+from rlle.models.feature_cache import FeatureCache
+from rlle.models.folding import for_inference
+from rlle.models.graft import example_images
+from rlle.runtime.device import Compute
+from rlle.runtime.events import log, progress
+
+# Part of the cache's key. Raise it when decoding or cropping changes, or cached features go stale.
+_PIPELINE_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Features:
+    """The readable images of a source, in order."""
+
+    items: list[Item]
+    digests: list[bytes]
+    values: Tensor  # float32 [images, features], on the CPU
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def where(self, keep: Sequence[bool] | np.ndarray) -> "Features":
+        rows = np.flatnonzero(keep).tolist()
+        return Features([self.items[row] for row in rows], [self.digests[row] for row in rows], self.values[rows])
+
+
+class Extractor:
+    """A classifier's backbone on the fast path. Its weights must not change while this is in use."""
+
+    def __init__(self, classifier: Classifier, compute: Compute, *, cached: bool = True) -> None:
+        self.unreadable: list[Unreadable] = []
+        """Every image that `extract` has left out."""
+        self._classifier = classifier
+        self._compute = compute
+        self._cached = cached
+
+    def stream(self, items: Iterable[Item], *, live: bool = False) -> Generator[tuple[Batch, Tensor], None, None]:
+        """Yield each batch with the features of its readable images. Memory stays flat; nothing is cached."""
+        with closing(self._batches(items, live)) as batches:
+            for batch in batches:
+                yield batch, self._run(batch.pixels)
+
+    def extract(self, items: Sequence[Item], title: str) -> Features:
+        """Return the features of all `items`, from the cache where it has them. Copies are computed once."""
+        with ThreadPoolExecutor(self._compute.workers) as pool:
+            digests = list(pool.map(_digest, items))
+        errors = {item: digest for item, digest in zip(items, digests, strict=True) if isinstance(digest, str)}
+        first_with = {digest: item for item, digest in zip(items, digests, strict=True) if isinstance(digest, bytes)}
+        rows: dict[bytes, np.ndarray | str] = dict(self._cache.read(first_with)) if self._cache else {}
+        if missing := {digest: item for digest, item in first_with.items() if digest not in rows}:
+            rows.update(zip(missing, self._compute_rows(missing, title), strict=True))
+        elif rows:
+            log.info("%s: the features of all %d are cached.", title, len(items) - len(errors))
+
+        kept = []
+        for item, digest in zip(items, digests, strict=True):
+            row = errors[item] if isinstance(digest, str) else rows[digest]
+            if isinstance(row, str):
+                self._leave_out(Unreadable(item.path, row))
+            elif isinstance(digest, bytes):
+                kept.append((item, digest, row))
+        values = np.stack([row for *_, row in kept]) if kept else np.empty((0, self._width), np.float32)
+        return Features([item for item, *_ in kept], [digest for _, digest, _ in kept], torch.from_numpy(values))
+
+    def _leave_out(self, failure: Unreadable) -> None:
+        if failure not in self.unreadable:
+            log.warning("Leaving out %s: %s.", failure.path, failure.error)
+            self.unreadable.append(failure)
+
+    def _compute_rows(self, items: dict[bytes, Item], title: str) -> Iterator[np.ndarray | str]:
+        digests = iter(items)
+        try:
+            with progress(title, len(items)) as advance, closing(self._batches(items.values())) as batches:
+                for batch in batches:
+                    rows = iter(self._run_padded(batch.pixels).cpu().numpy())
+                    for error, digest in zip(batch.errors, digests, strict=False):
+                        row = error or next(rows)
+                        if self._cache and not isinstance(row, str):
+                            self._cache.add(digest, row)
+                        yield row
+                    advance(len(batch.items))
+        finally:
+            if self._cache:  # After an interruption too.
+                self._cache.flush()
+
+    def _batches(self, items: Iterable[Item], live: bool = False) -> Generator[Batch, None, None]:
+        compute, preprocessing = self._compute, self._classifier.preprocessing
+        return load_batches(items, preprocessing, batch_size=compute.batch_size, workers=compute.workers, live=live)
+
+    def _run_padded(self, pixels: np.ndarray) -> Tensor:
+        # Kernels round differently at each batch size. At one size, a row does not depend on what was cached.
+        padding = np.zeros((self._compute.batch_size - len(pixels), *pixels.shape[1:]), np.uint8)
+        return self._run(np.concatenate([pixels, padding]) if len(padding) else pixels)[: len(pixels)]
+
+    def _run(self, pixels: np.ndarray) -> Tensor:
+        compute = self._compute
+        if not len(pixels):
+            return torch.empty(0, self._width)
+        network = self._network
+        with torch.inference_mode(), compute.autocast():
+            features: Tensor = network(torch.from_numpy(pixels).to(compute.device)).flatten(1).float()
+        if not features.isfinite().all():
+            advice = "Its weights are unusable" if compute.precision == "fp32" else "Try --precision fp32"
+            raise RlleError(f"The backbone's output is not finite at precision {compute.precision}. {advice}.")
+        return features
+
+    @property
+    def _width(self) -> int:
+        return self._classifier.heads.features
+
+    @cached_property
+    def _network(self) -> nn.Module:
+        preprocessing = self._classifier.preprocessing
+        backbone = for_inference(self._classifier.backbone, example_images(preprocessing.size, 1), self._compute)
+        return nn.Sequential(Normalise(preprocessing).to(self._compute.device), backbone)
+
+    @cached_property
+    def _cache(self) -> FeatureCache | None:
+        if not self._cached:
+            return None
+        classifier = self._classifier
+        key = hashlib.sha256(f"{_PIPELINE_VERSION} {self._compute.precision} {self._compute.device.type}".encode())
+        key.update(classifier.origin.architecture.model_dump_json().encode())
+        key.update(classifier.preprocessing.model_dump_json().encode())
+        for name, tensor in classifier.backbone.state_dict().items():
+            key.update(name.encode())
+            key.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy())
+        return FeatureCache(key.hexdigest()[:32])
+
+
+def _digest(item: Item) -> bytes | str:
+    try:
+        return item.digest()
+    except UnreadableImageError as error:
+        return str(error)

@@ -1,0 +1,1 @@
+"""Fitting heads on features, and finetuning them with the backbone."""

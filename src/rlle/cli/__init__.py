@@ -1,0 +1,1 @@
+"""The command line: parse, call a workflow, print. Nothing here imports torch until a command runs."""

@@ -1,0 +1,117 @@
+from typing import Annotated
+
+import typer
+
+import rlle
+from rlle.cli import options
+from rlle.cli.options import NETWORK, RUNNING, option, setting
+from rlle.cli.results import finish_with_report
+from rlle.config import (
+    HEAD_EPOCHS,
+    JOINT_BATCH_SIZE,
+    JOINT_EPOCHS,
+    REPULSION_IMAGES,
+    Augmentation,
+    Method,
+    Mode,
+    RepulsionSpace,
+)
+from rlle.reports.summaries import finetune_summary
+
+_IMAGES, _TRAINING = "Images", "Training"
+
+
+def finetune(
+    context: typer.Context,
+    backbone: Annotated[str | None, setting("backbone", options.BACKBONE_HELP, "NAME", NETWORK)] = None,
+    model: Annotated[str | None, setting("model", "Or continue this checkpoint.", "FILE", NETWORK)] = None,
+    weights: options.Weights = None,
+    classes: options.Classes = None,
+    image_size: options.ImageSize = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    data: Annotated[
+        str | None, setting("data", "Labelled images: a folder with one subfolder per class.", "SRC", _IMAGES, "digits")
+    ] = None,
+    val: Annotated[
+        str | None, setting("val", "Other images of these classes, for calibration.", "SRC", _IMAGES)
+    ] = None,
+    holdout: Annotated[
+        float | None, setting("holdout", "Without --val, the share of --data kept for it.", "SHARE", _IMAGES)
+    ] = None,
+    repulsion: Annotated[
+        list[str] | None,
+        setting(
+            "repulsion",
+            "Unlabelled images of other things, or textures, dtd, generated, patches[:N], noise or train. Repeatable.",
+            *("SRC", _IMAGES, "generated and patches"),
+        ),
+    ] = None,
+    repulsion_images: Annotated[
+        int | None,
+        setting(
+            "repulsion_images",
+            "The most to take from each source.",
+            *("N", _IMAGES, "{heads}; {joint} in joint mode".format(**REPULSION_IMAGES)),
+        ),
+    ] = None,
+    method: Annotated[
+        Method | None,
+        setting("method", "Repel the heads' outputs, their weights or nothing; map is one head.", panel=_TRAINING),
+    ] = None,
+    mode: Annotated[
+        Mode | None,
+        setting("mode", "heads freezes the backbone, joint tunes it too. auto is joint on a GPU.", panel=_TRAINING),
+    ] = None,
+    heads: options.Heads = None,
+    epochs: Annotated[
+        int | None,
+        setting(
+            "epochs",
+            "Passes over the data.",
+            *("N", _TRAINING, f"{HEAD_EPOCHS} or --head-steps; {JOINT_EPOCHS} in joint mode"),
+        ),
+    ] = None,
+    head_steps: Annotated[
+        int | None, setting("head_steps", "The fewest steps for the heads alone.", "N", _TRAINING)
+    ] = None,
+    head_lr: Annotated[float | None, setting("head_lr", "The heads' learning rate.", "RATE", _TRAINING)] = None,
+    backbone_lr: Annotated[
+        float | None, setting("backbone_lr", "The backbone's, in joint mode.", "RATE", _TRAINING)
+    ] = None,
+    weight_decay: Annotated[float | None, setting("weight_decay", "AdamW's weight decay.", "X", _TRAINING)] = None,
+    repulsion_weight: Annotated[
+        float | None, setting("repulsion_weight", "How hard the heads repel.", "G", _TRAINING, "1 / training images")
+    ] = None,
+    repulsion_space: Annotated[
+        RepulsionSpace | None, setting("repulsion_space", "Which outputs fs-rlle repels.", panel=_TRAINING)
+    ] = None,
+    augment: Annotated[
+        Augmentation | None, setting("augment", "How joint mode varies the images.", panel=_TRAINING)
+    ] = None,
+    seed: options.Seed = None,
+    recipe: Annotated[
+        str | None, option("--recipe", help="These settings as YAML. Flags beat it.", metavar="FILE")
+    ] = None,
+    output: options.CheckpointOutput = None,
+    report: Annotated[str | None, setting("report", "Save the JSON report here instead of piping it.", "FILE")] = None,
+    device: options.Device = None,
+    precision: options.PrecisionChoice = None,
+    batch_size: Annotated[
+        int | None,
+        setting(
+            "batch_size",
+            "Images per backbone pass. A joint step adds half as many repulsion images.",
+            *("N", RUNNING, f"as in score; {JOINT_BATCH_SIZE} for joint steps"),
+        ),
+    ] = None,
+    workers: options.Workers = None,
+    skip_unreadable: options.SkipUnreadable = False,
+) -> None:
+    """Train and calibrate a model that can say "unknown".
+
+    The heads learn to agree on --data, and to disagree on the --repulsion images.
+    """
+    given = {name: value for name, value in context.params.items() if name != "skip_unreadable"}
+    result = rlle.finetune(**given | {"repulsion": repulsion or None})
+    finish_with_report(result, finetune_summary(result), saved=bool(report), skip_unreadable=skip_unreadable)

@@ -1,0 +1,136 @@
+"""The `rlle` command, and the one place where a failure becomes a message and an exit code."""
+
+import errno
+import io
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Annotated
+
+import typer
+
+from rlle import __version__
+from rlle.cli import attach, demo, evaluate, finetune, info, score
+from rlle.cli.terminal import reporting, say
+from rlle.errors import InputError, RlleError, first_line
+
+_INTERRUPTED, _TERMINATED = 130, 143
+
+app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
+for command in (finetune.finetune, evaluate.evaluate, score.score, attach.attach, info.info, demo.demo):
+    app.command()(command)
+
+
+@app.callback(invoke_without_command=True)
+def root(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+    debug: Annotated[bool, typer.Option("--debug", help="Show a failure's traceback. Goes anywhere.")] = False,
+) -> None:
+    """Teach a pretrained image classifier to say "I don't know".
+
+    \b
+    rlle finetune --backbone resnet18 --data photos/   # one subfolder per class
+    rlle score new-photos/                             # label, uncertainty, verdict
+    """
+    if version or not context.invoked_subcommand:
+        print(f"rlle {__version__}" if version else context.get_help())
+        raise typer.Exit
+
+
+class _Terminated(BaseException):
+    """SIGTERM as an exception, so that unfinished files are cleaned up as after Ctrl-C."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit code."""
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    end = words.index("--") if "--" in words else len(words)
+    debug = "--debug" in words[:end]
+    words[:end] = [word for word in words[:end] if word != "--debug"]
+    _prepare_streams()
+    with reporting(), _catching_sigterm():
+        try:
+            code = _invoke(words)
+            sys.stdout.flush()
+            return code
+        except BrokenPipeError:  # The reader has all that it wants.
+            _discard_output()
+            return 0
+        except KeyboardInterrupt:
+            return _INTERRUPTED
+        except _Terminated:
+            return _TERMINATED
+        except Exception as error:
+            if debug:
+                traceback.print_exc()
+            failure = _explain(error)
+            say("error", str(failure))
+            try:
+                sys.stdout.flush()
+            except OSError:
+                _discard_output()
+            return failure.exit_code
+
+
+def _invoke(words: list[str]) -> int:
+    # Not `app()`, which has its own ideas of exit codes and prints errors in a box.
+    group = typer.main.get_command(app)
+    try:
+        with group.make_context("rlle", words) as context:
+            group.invoke(context)
+    except typer.Exit as stop:
+        return stop.exit_code
+    return 0
+
+
+def _explain(error: Exception) -> RlleError:
+    if isinstance(error, RlleError):
+        return error
+    if isinstance(error, typer.TyperException):
+        command = getattr(getattr(error, "ctx", None), "command_path", "rlle")
+        message = error.format_message()
+        return InputError(f"{message}{'' if message.endswith(('.', '?')) else '.'} See `{command} --help`.")
+    if isinstance(error, MemoryError) or any(sign in str(error) for sign in ("out of memory", "can't allocate memory")):
+        return RlleError("Out of memory. Lower --batch-size or --image-size, or finetune with --mode heads.")
+    if isinstance(error, OSError) and error.errno:
+        place = f" ({error.filename})" if error.filename else ""
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        advice = " Free some space, or choose another disk with -o or RLLE_CACHE." if full else ""
+        return RlleError(f"{first_line(error)}{place}.{advice}")
+    return RlleError(f"{type(error).__name__}: {first_line(error)}. This may be a bug: --debug shows where.")
+
+
+def _prepare_streams() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name that is not valid UTF-8 goes out as the bytes that came in.
+        is_utf8 = sys.stdout.encoding.lower().replace("-", "") == "utf8"
+        sys.stdout.reconfigure(errors="surrogateescape" if is_utf8 else "backslashreplace", newline="")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+
+
+def _discard_output() -> None:
+    # Python flushes again as it exits, and would print the same failure.
+    with suppress(OSError):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+@contextmanager
+def _catching_sigterm() -> Iterator[None]:
+    def terminate(*_: object) -> None:
+        raise _Terminated
+
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, terminate)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -1,0 +1,93 @@
+"""Notes, warnings, errors and progress, on standard error. Off a terminal they are plain lines."""
+
+import logging
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console, RenderableType
+from rich.text import Text
+
+from rlle.reports.formats import printable
+from rlle.runtime.events import Advance, listening, log
+
+_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "cyan"}
+_SECONDS_BETWEEN_LINES = 15.0
+_WIDTH_OFF_TERMINAL = 120
+
+_errors = Console(stderr=True, highlight=False)
+
+
+def say(kind: str, message: str) -> None:
+    """Print one message on one line, whatever file names it holds."""
+    _errors.print(Text.assemble((f"{kind}: ", _STYLES[kind]), printable(message)), soft_wrap=True)
+
+
+def show(renderable: RenderableType, *, result: bool = False) -> None:
+    """Print a summary beside the results, or as the result itself."""
+    stream = sys.stdout if result else sys.stderr
+    console = Console(file=stream, highlight=False, width=None if stream.isatty() else _WIDTH_OFF_TERMINAL)
+    with console.capture() as captured:
+        console.print(renderable)
+    stream.write("".join(line.rstrip() + "\n" for line in captured.get().splitlines()))
+    stream.flush()
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say("warning" if record.levelno >= logging.WARNING else "note", record.getMessage())
+
+
+@contextmanager
+def reporting() -> Iterator[None]:
+    """Show the library's messages and progress inside the block."""
+    global _errors
+    _errors = Console(stderr=True, highlight=False)
+    handler, level, propagate = _Handler(), log.level, log.propagate
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        with listening(_bar if sys.stderr.isatty() else _lines):
+            yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+        log.propagate = propagate
+
+
+@contextmanager
+def _bar(title: str, total: int | None, unit: str) -> Iterator[Advance]:
+    from rich import progress
+
+    count = progress.DownloadColumn() if unit == "bytes" else progress.MofNCompleteColumn()
+    clock = progress.TimeRemainingColumn() if total else progress.TimeElapsedColumn()
+    columns = (progress.TextColumn("{task.description}", markup=False), progress.BarColumn(), count, clock)
+    with progress.Progress(
+        *columns, "left" if total else "", console=_errors, transient=True, redirect_stdout=False, refresh_per_second=4
+    ) as bar:
+        task = bar.add_task(printable(title), total=total)
+        yield lambda amount: bar.advance(task, amount)
+
+
+@contextmanager
+def _lines(title: str, total: int | None, unit: str) -> Iterator[Advance]:
+    started = reported = time.monotonic()
+    done = 0
+
+    def line(state: str) -> None:
+        print(f"{printable(title)}: {state}", file=sys.stderr, flush=True)
+
+    def advance(amount: int) -> None:
+        nonlocal done, reported
+        done += amount
+        if done and (now := time.monotonic()) - reported >= _SECONDS_BETWEEN_LINES:
+            reported = now
+            left = timedelta(seconds=round((now - started) * ((total or done) - done) / done))
+            line(f"{done:,} of {total:,} {unit}, {left} left" if total else f"{done:,} {unit}")
+
+    yield advance
+    if total:
+        line(f"{done:,} {unit} in {time.monotonic() - started:.1f} s")

@@ -1,0 +1,1 @@
+"""Whole protocols, built from the workflows."""

@@ -1,0 +1,39 @@
+"""Checks and warnings that several workflows share."""
+
+from rlle.config import ScoreSettings
+from rlle.core.calibration import images_for_coverage, images_for_false_alarm
+from rlle.errors import InputError
+from rlle.models.checkpoint import Checkpoint
+from rlle.models.features import Features
+from rlle.runtime.events import log
+
+
+def require_images(features: Features, source: str) -> Features:
+    if not len(features):
+        raise InputError(f"No readable images in {source}. Name a source that holds JPEG, PNG or other images.")
+    return features
+
+
+def warn_of_limits(checkpoint: Checkpoint, settings: ScoreSettings) -> None:
+    """Say which of the promised fields this model can't deliver."""
+    calibration = checkpoint.calibration
+    if calibration is None:
+        state = "heads are not trained" if checkpoint.keeps_layer else "verdicts are not calibrated"
+        log.warning(
+            "This model's %s, so p_value, label_set and verdict are null. "
+            "Run `rlle finetune --model FILE --data FOLDER` to mend that.",
+            state,
+        )
+        return
+    if len(calibration) < (needed := images_for_false_alarm(settings.false_alarm)):
+        log.warning(
+            "No image can be unknown: a false-alarm rate of %g takes %d calibration images, and this model has %d. "
+            "Finetune with more, or raise --false-alarm.",
+            *(settings.false_alarm, needed, len(calibration)),
+        )
+    if calibration.nonconformity is not None and len(calibration) < (needed := images_for_coverage(settings.coverage)):
+        log.warning(
+            "Every label set holds every class: a coverage of %g takes %d calibration images, and this model has %d. "
+            "Finetune with more, or lower --coverage.",
+            *(settings.coverage, needed, len(calibration)),
+        )

@@ -1,0 +1,26 @@
+"""Checkpoints as PyTorch modules, for people with their own training loop."""
+
+from rlle.config import PathLike, model_path
+from rlle.errors import InputError
+from rlle.models.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from rlle.models.ensemble import Classifier
+from rlle.runtime.files import check_writable
+
+
+def load(model: PathLike | None = None) -> Classifier:
+    """Return a checkpoint's network, on the CPU and in evaluation mode."""
+    return load_checkpoint(model_path(model)).classifier
+
+
+def save(classifier: Classifier, output: PathLike | None = None) -> None:
+    """Write a network that came from `load`. It has no calibration, since its weights may have changed."""
+    if not isinstance(classifier, Classifier):
+        raise InputError("Only a Classifier from rlle.load can be saved: a checkpoint must name its architecture.")
+    if classifier.heads.classes != len(classifier.classes):
+        raise InputError(
+            f"The heads have {classifier.heads.classes} outputs for {len(classifier.classes)} class names. "
+            "Set `classes` to match."
+        )
+    path = model_path(output)
+    check_writable(path)
+    save_checkpoint(Checkpoint.uncalibrated(classifier), path)

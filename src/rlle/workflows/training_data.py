@@ -1,0 +1,102 @@
+"""From sources to the three sets that `finetune` works with: training, calibration and repulsion."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rlle.config import DEFAULT_FALSE_ALARM, FinetuneSettings
+from rlle.core.calibration import images_for_false_alarm
+from rlle.data.items import Item, digest_of
+from rlle.data.labels import class_counts, class_indices, labelled_only, warn_of_thin_classes
+from rlle.data.repulsion import Request, Sampler
+from rlle.data.sources import Source, open_source
+from rlle.data.split import hold_out
+from rlle.errors import InputError, listing
+from rlle.models.ensemble import Classifier
+from rlle.models.features import Extractor, Features
+from rlle.runtime.events import log
+from rlle.workflows.checks import require_images
+
+_LARGEST_RAISED_HOLDOUT = 1 / 3
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    training: Features
+    held_out: Features
+    repulsion: dict[str, Features]
+
+    @property
+    def fingerprint(self) -> str:
+        return digest_of(*sorted(self.training.digests)).hex()
+
+
+def list_images(source: Source, val: str | None) -> tuple[list[Item], list[Item] | None]:
+    """List the training images, and the calibration images if the user has named some."""
+    images = labelled_only(list(source), source.name)
+    if val is None:
+        return images, None
+    val_source = open_source(val, "val")
+    return images, labelled_only(list(val_source), val_source.name)
+
+
+def labels_of(features: Features, classifier: Classifier) -> Tensor | None:
+    indices = class_indices(features.items, classifier.classes, "The data")
+    return None if indices is None else torch.tensor(indices)
+
+
+def gather(
+    images: list[Item],
+    val_images: list[Item] | None,
+    samplers: Sequence[Sampler],
+    classifier: Classifier,
+    extractor: Extractor,
+    settings: FinetuneSettings,
+) -> TrainingData:
+    """Compute every set's features. No image is in the calibration set and in another."""
+    if val_images is not None:
+        class_indices(val_images, classifier.classes, str(settings.val))
+    everything = require_images(extractor.extract(images, "Training images"), str(settings.data))
+    if lost := sorted(class_counts(images).keys() - class_counts(everything.items).keys()):
+        raise InputError(f"No image of {listing(lost)} could be read. Mend or remove those classes.")
+    warn_of_thin_classes(everything.items)
+    if val_images is None:
+        training, held_out = _split(everything, classifier, settings)
+    else:
+        given = require_images(extractor.extract(val_images, "Calibration images"), str(settings.val))
+        training, held_out = everything, _without_copies(given, everything, str(settings.val), "training")
+
+    request = Request(training.items, max(classifier.preprocessing.size), settings.repulsion_images or 1, settings.seed)
+    repulsion = {}
+    for sampler in samplers:
+        made = sampler(request)
+        features = require_images(extractor.extract(made.items, f"Repulsion: {made.name}"), made.name)
+        repulsion[made.name] = _without_copies(features, held_out, made.name, "calibration")
+    return TrainingData(training, held_out, repulsion)
+
+
+def _split(everything: Features, classifier: Classifier, settings: FinetuneSettings) -> tuple[Features, Features]:
+    share = settings.holdout
+    if "holdout" not in settings.model_fields_set:
+        # With little data, hold out more, so that the default false-alarm rate can be reached.
+        enough = (images_for_false_alarm(DEFAULT_FALSE_ALARM) + 1) / len(everything)
+        share = max(share, min(enough, _LARGEST_RAISED_HOLDOUT))
+    labels = class_indices(everything.items, classifier.classes, str(settings.data)) or [0] * len(everything)
+    held = hold_out(everything.digests, labels, share, settings.seed)
+    if not held.any():
+        raise InputError(
+            f"{settings.data} has too few different images to hold any out for calibration. Add some, or use --val."
+        )
+    return everything.where(~held), everything.where(held)
+
+
+def _without_copies(features: Features, others: Features, name: str, role: str) -> Features:
+    taken = set(others.digests)
+    kept = features.where([digest not in taken for digest in features.digests])
+    if not len(kept):
+        raise InputError(f"Every image of {name} is also a {role} image. Name other images.")
+    if len(kept) < len(features):
+        log.warning("Leaving out %d images of %s that are also %s images.", len(features) - len(kept), name, role)
+    return kept

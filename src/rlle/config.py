@@ -53,6 +53,7 @@ Text = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(gt=0, lt=1)]
+BitDepth = Annotated[int, Field(ge=1, le=16)]
 
 
 class Settings(BaseModel):
@@ -83,7 +84,7 @@ class RuntimeSettings(Settings):
     device: str = "auto"
     precision: Precision = "auto"
     batch_size: Count | None = None
-    workers: Annotated[int, Field(ge=0)] | None = None
+    workers: Annotated[int, Field(ge=0, le=256)] | None = None
 
 
 class ScoreSettings(RuntimeSettings):
@@ -92,6 +93,7 @@ class ScoreSettings(RuntimeSettings):
     false_alarm: Share = DEFAULT_FALSE_ALARM
     coverage: Share = DEFAULT_COVERAGE
     top_k: Count | None = None
+    bit_depth: BitDepth | None = None
 
 
 class AttachSettings(Settings):
@@ -105,6 +107,7 @@ class AttachSettings(Settings):
     image_size: Annotated[int, Field(ge=8, le=4096)] | None = None
     mean: Annotated[tuple[float, float, float], BeforeValidator(_as_channels)] | None = None
     std: Annotated[tuple[Positive, Positive, Positive], BeforeValidator(_as_channels)] | None = None
+    bit_depth: BitDepth | None = None
     output: Text | None = None
 
 
@@ -127,6 +130,8 @@ class FinetuneSettings(AttachSettings, RuntimeSettings):
     weight_decay: Annotated[float, Field(ge=0)] = 0.01
     augment: Augmentation = "crop"
     holdout: Share = 0.15
+    unlabelled: bool = False
+    resume: bool = False
     report: Text | None = None
 
 
@@ -148,6 +153,7 @@ class AttachOptions(TypedDict, total=False):
     image_size: int | None
     mean: float | Sequence[float] | None
     std: float | Sequence[float] | None
+    bit_depth: int | None
     output: PathLike | None
 
 
@@ -169,4 +175,6 @@ class FinetuneOptions(AttachOptions, RuntimeOptions, total=False):
     weight_decay: float | None
     augment: Augmentation | None
     holdout: float | None
+    unlabelled: bool | None
+    resume: bool | None
     report: PathLike | None

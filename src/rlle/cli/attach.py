@@ -16,6 +16,7 @@ def attach(
     image_size: options.ImageSize = None,
     mean: options.Mean = None,
     std: options.Std = None,
+    bit_depth: options.BitDepth = None,
     heads: options.Heads = None,
     seed: options.Seed = None,
     output: options.CheckpointOutput = None,

@@ -1,4 +1,4 @@
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -22,6 +22,7 @@ def evaluate(
     output: Annotated[
         str | None, option("-o", "--output", help="Save the JSON report here instead of piping it.", metavar="FILE")
     ] = None,
+    bit_depth: options.BitDepth = None,
     device: options.Device = None,
     precision: options.PrecisionChoice = None,
     batch_size: options.BatchSize = None,
@@ -29,6 +30,7 @@ def evaluate(
     skip_unreadable: options.SkipUnreadable = False,
 ) -> None:
     """Measure accuracy, calibration and how well unknowns are caught."""
-    given = {name: value for name, value in context.params.items() if name != "skip_unreadable"}
-    report = rlle.evaluate(**given | {"ood": ood or ()})
+    given: dict[str, Any] = {name: value for name, value in context.params.items() if name != "skip_unreadable"}
+    given["ood"] = ood or ()
+    report = rlle.evaluate(**given)
     finish_with_report(report, evaluation_summary(report), saved=bool(output), skip_unreadable=skip_unreadable)

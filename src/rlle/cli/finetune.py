@@ -30,6 +30,7 @@ def finetune(
     image_size: options.ImageSize = None,
     mean: options.Mean = None,
     std: options.Std = None,
+    bit_depth: options.BitDepth = None,
     data: Annotated[
         str | None, setting("data", "Labelled images: a folder with one subfolder per class.", "SRC", _IMAGES, "digits")
     ] = None,
@@ -39,6 +40,9 @@ def finetune(
     holdout: Annotated[
         float | None, setting("holdout", "Without --val, the share of --data kept for it.", "SHARE", _IMAGES)
     ] = None,
+    unlabelled: Annotated[
+        bool, option("--unlabelled", help="Ignore labels, and keep the model's own predictions.", panel=_IMAGES)
+    ] = False,
     repulsion: Annotated[
         list[str] | None,
         setting(
@@ -93,6 +97,7 @@ def finetune(
     recipe: Annotated[
         str | None, option("--recipe", help="These settings as YAML. Flags beat it.", metavar="FILE")
     ] = None,
+    resume: Annotated[bool, option("--resume", help="Go on with an interrupted run of the same command.")] = False,
     output: options.CheckpointOutput = None,
     report: Annotated[str | None, setting("report", "Save the JSON report here instead of piping it.", "FILE")] = None,
     device: options.Device = None,
@@ -112,6 +117,8 @@ def finetune(
 
     The heads learn to agree on --data, and to disagree on the --repulsion images.
     """
-    given = {name: value for name, value in context.params.items() if name != "skip_unreadable"}
-    result = rlle.finetune(**given | {"repulsion": repulsion or None})
+    # A switch that is off, or a list that is empty, was not given, and must not overrule the recipe.
+    given = {name: value for name, value in context.params.items() if value is not False and value not in ((), [])}
+    given.pop("skip_unreadable", None)
+    result = rlle.finetune(**given)
     finish_with_report(result, finetune_summary(result), saved=bool(report), skip_unreadable=skip_unreadable)

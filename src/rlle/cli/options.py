@@ -37,6 +37,9 @@ _ITS_OWN = "the backbone's"
 ImageSize = Annotated[int | None, setting("image_size", "The input's side in pixels.", "N", NETWORK, _ITS_OWN)]
 Mean = Annotated[str | None, setting("mean", "Subtracted from pixels in 0..1.", "R,G,B", NETWORK, _ITS_OWN)]
 Std = Annotated[str | None, setting("std", "What they are then divided by.", "R,G,B", NETWORK, _ITS_OWN)]
+BitDepth = Annotated[
+    int | None, setting("bit_depth", "Bits in use in 16-bit images.", "N", NETWORK, "as in the training images")
+]
 
 Device = Annotated[str | None, setting("device", "auto, cpu, cuda, cuda:N or mps.", "NAME", RUNNING)]
 PrecisionChoice = Annotated[

@@ -20,7 +20,10 @@ from rlle.runtime.files import atomic_write, check_outputs
 
 def score(
     sources: Annotated[
-        list[str], typer.Argument(metavar="SRC...", help="Folders, files, globs, or - for paths on standard input.")
+        list[str],
+        typer.Argument(
+            metavar="SRC...", help="Folders, files, globs, tables, archives, or - for paths on standard input."
+        ),
     ],
     model: options.Model = None,
     format: Annotated[
@@ -32,6 +35,7 @@ def score(
     output: Annotated[
         str | None, option("-o", "--output", help="Write the rows here; as CSV if it ends in .csv.", metavar="FILE")
     ] = None,
+    bit_depth: options.BitDepth = None,
     device: options.Device = None,
     precision: options.PrecisionChoice = None,
     batch_size: options.BatchSize = None,
@@ -52,6 +56,7 @@ def score(
         false_alarm=false_alarm,
         coverage=coverage,
         top_k=top_k,
+        bit_depth=bit_depth,
         device=device,
         precision=precision,
         batch_size=batch_size,

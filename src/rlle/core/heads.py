@@ -37,7 +37,7 @@ class Heads(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         """Map features [batch, features] to logits [batch, heads, classes]."""
         logits = nn.functional.linear(features, self.weight.flatten(0, 1), self.bias.flatten())
-        return logits.unflatten(-1, (self.count, self.classes))
+        return torch.unflatten(logits, -1, (self.count, self.classes))
 
     def extra_repr(self) -> str:
         return f"features={self.features}, classes={self.classes}, count={self.count}"
@@ -46,8 +46,8 @@ class Heads(nn.Module):
 @torch.no_grad()
 def centre_heads(heads: Heads, weight: Tensor, bias: Tensor) -> None:
     """Shift all heads alike, so that their mean is the layer `weight` [classes, features], `bias` [classes]."""
-    heads.weight += weight - heads.weight.mean(0)
-    heads.bias += bias - heads.bias.mean(0)
+    heads.weight.add_(weight - heads.weight.mean(0))
+    heads.bias.add_(bias - heads.bias.mean(0))
 
 
 def heads_around(weight: Tensor, bias: Tensor, count: int, generator: torch.Generator | None = None) -> Heads:

@@ -51,4 +51,4 @@ def area_under_risk_coverage(confidence: Tensor, correct: Tensor) -> float:
     """Return the error rate of the k most confident images, averaged over k. Ties share their errors."""
     _, tie, counts = torch.unique(-confidence, return_inverse=True, return_counts=True)
     errors = (torch.bincount(tie, weights=(~correct).double()) / counts).repeat_interleave(counts)
-    return (errors.cumsum(0) / torch.arange(1, len(errors) + 1)).mean().item()
+    return float((errors.cumsum(0) / torch.arange(1, len(errors) + 1)).mean())

@@ -2,22 +2,29 @@
 
 import io
 import math
+import sys
 import warnings
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
-from rlle.errors import UnreadableImageError, first_line
+from rlle.data.pixels import Decoding, from_array, peak_count, to_srgb
+from rlle.errors import UnreadableImageError, first_line, missing_extra
 
-MAX_PIXELS = 500_000_000
+MAX_PIXELS = 300_000_000
+
+IMAGE_SUFFIXES = frozenset((
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".bmp", ".dib", ".gif", ".tif", ".tiff",
+    ".avif", ".heic", ".heif", ".hif", ".pbm", ".pgm", ".ppm", ".pnm", ".jp2", ".j2k",
+))  # fmt: skip
 
 # Recognised by content, whatever the suffix. Pillow's other plug-ins are left out: one runs Ghostscript.
 _FORMATS = ["JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM", "JPEG2000"]
-IMAGE_SUFFIXES = frozenset((
-    ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".bmp", ".dib", ".gif", ".tif", ".tiff",
-    ".avif", ".heic", ".heif", ".pbm", ".pgm", ".ppm", ".pnm", ".jp2", ".j2k",
-))  # fmt: skip
+_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"II*\0", b"MM\0*")
+_HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypheim", b"ftypheis", b"ftypmif1", b"ftypmsf1")
 
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -28,30 +35,56 @@ _TO_UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
 # Pillow has only a process-wide limit, and its default refuses the photos of 200-megapixel phones.
 if Image.MAX_IMAGE_PIXELS is not None:
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
-warnings.filterwarnings("ignore", message=".*(EXIF|Truncated File Read)", module=r"PIL\.")
+# What matters of these ends up in the image's own error.
+warnings.filterwarnings("ignore", message=".*(EXIF|Truncated File Read|decompression bomb)", module=r"PIL\.")
 
 
-@dataclass(frozen=True)
-class Decoding:
-    least_side: int | None = None
-    """A JPEG may be decoded at reduced size, as long as both sides keep this many pixels."""
+def looks_like_image(start: bytes) -> bool:
+    """Judge a file that has no suffix by its first 16 bytes."""
+    return start.startswith(_SIGNATURES) or start[8:12] in (b"WEBP", b"avif") or start[4:12] in _HEIC_BRANDS
 
 
 def decode(data: bytes, decoding: Decoding) -> Image.Image:
     """Decode the first picture in `data`."""
-    if not data:
-        raise UnreadableImageError("the file is empty")
-    try:
-        image = Image.open(io.BytesIO(data), formats=_FORMATS)
-        if math.prod(image.size) > MAX_PIXELS:
-            raise Image.DecompressionBombError
+    with _opened(data) as image:
         if decoding.least_side:
             image.draft(None, (decoding.least_side, decoding.least_side))
-        return upright_rgb(image, decoding)
+        return upright_rgb(image, decoding, _deep_colour(image, data))
+
+
+def peak_of(data: bytes) -> float | None:
+    """Return the brightest value of a deep image. An 8-bit one gives None, without being decoded."""
+    with _opened(data) as image:
+        pixels = _deep_grey(image) if image.mode.startswith(("I", "F")) else _deep_colour(image, data)
+        return None if pixels is None else peak_count(pixels)
+
+
+def upright_rgb(image: Image.Image, decoding: Decoding, deep: np.ndarray | None = None) -> Image.Image:
+    """Obey the EXIF orientation, and convert to 8-bit sRGB. `deep` overrules the image's own pixels."""
+    image.load()  # First, because Pillow turns a TIFF by itself as it loads, and then drops the tag.
+    turn, profile = _TO_UPRIGHT.get(_orientation(image)), image.info.get("icc_profile")
+    if image.mode.startswith(("I", "F")):
+        deep = _deep_grey(image)
+    picture = to_srgb(image if deep is None else from_array(deep, decoding), profile)
+    return picture if turn is None else picture.transpose(turn)
+
+
+@contextmanager
+def _opened(data: bytes) -> Iterator[ImageFile.ImageFile]:
+    """Read the header and check the size. Any failure inside the block counts as this file's."""
+    if not data:
+        raise UnreadableImageError("the file is empty")
+    is_heic = data[4:12] in _HEIC_BRANDS and b"avif" not in data[12:40]
+    try:
+        image = Image.open(io.BytesIO(data), formats=_heic_formats() if is_heic else _FORMATS)
+        if math.prod(image.size) > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        yield image
     except UnidentifiedImageError as error:
         raise UnreadableImageError("not an image in a supported format") from error
     except Image.DecompressionBombError as error:
@@ -62,12 +95,14 @@ def decode(data: bytes, decoding: Decoding) -> Image.Image:
         raise UnreadableImageError(f"damaged image: {first_line(error)}") from error
 
 
-def upright_rgb(image: Image.Image, decoding: Decoding) -> Image.Image:
-    """Obey the EXIF orientation, and convert to 8-bit RGB."""
-    image.load()  # First, because Pillow turns a TIFF by itself as it loads, and then drops the tag.
-    turn = _TO_UPRIGHT.get(_orientation(image))
-    picture = _to_rgb(image, decoding)
-    return picture if turn is None else picture.transpose(turn)
+@cache
+def _heic_formats() -> list[str]:
+    try:
+        from pillow_heif import register_heif_opener
+    except ImportError as error:
+        raise UnreadableImageError(str(missing_extra("HEIC", "heic", "pillow-heif")).rstrip(".")) from error
+    register_heif_opener()
+    return ["HEIF"]
 
 
 def _orientation(image: Image.Image) -> int:
@@ -77,18 +112,26 @@ def _orientation(image: Image.Image) -> int:
         return 1
 
 
-def _to_rgb(image: Image.Image, decoding: Decoding) -> Image.Image:
-    """Convert any of Pillow's modes. Deep pixels are scaled, not clipped, and transparency goes on white."""
-    if image.mode.startswith(("I", "F")):
-        return from_array(np.asarray(image), decoding)
-    if image.has_transparency_data:
-        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
-    return image if image.mode == "RGB" else image.convert("RGB")
+def _deep_grey(image: Image.Image) -> np.ndarray:
+    pixels = np.asarray(image)
+    return pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
 
 
-def from_array(pixels: np.ndarray, decoding: Decoding) -> Image.Image:
-    """Convert pixels [height, width] or [height, width, channels]: floats in 0..1, or 8- or 16-bit integers."""
-    if pixels.dtype != np.uint8:
-        white = 1.0 if pixels.dtype.kind in "fb" else 65535.0
-        pixels = (pixels.astype(np.float32) * (255 / white)).round().clip(0, 255).astype(np.uint8)
-    return _to_rgb(Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels), decoding)
+def _deep_colour(image: ImageFile.ImageFile, data: bytes) -> np.ndarray | None:
+    """Return all 16 bits of a deep colour PNG or TIFF, or None for any other image.
+
+    Pillow keeps only the high byte, which leaves 12-bit data 16 shades. Reading the file again in the other
+    byte order gives the low one.
+    """
+    layouts = [tile.args if isinstance(tile.args, tuple) else (tile.args,) for tile in image.tile]
+    raw_mode = str(layouts[0][0]) if layouts and layouts[0] else ""
+    if image.format not in ("PNG", "TIFF") or raw_mode[:-1] not in ("RGB;16", "RGBA;16", "RGBX;16"):
+        return None
+    swapped = raw_mode[:-1] + _OTHER_BYTE_ORDER[raw_mode[-1]]
+    again = Image.open(io.BytesIO(data), formats=[image.format])
+    again.tile = [
+        tile._replace(args=(swapped, *layout[1:]) if isinstance(tile.args, tuple) else swapped)
+        for tile, layout in zip(again.tile, layouts, strict=True)
+    ]
+    high, low = np.asarray(image), np.asarray(again)
+    return np.asarray(high.astype(np.uint16) << 8 | low)

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from rlle.data.decoding import Decoding, decode, from_array
+from rlle.data.decoding import decode, peak_of
+from rlle.data.pixels import Decoding, from_array, peak_count, to_srgb
 from rlle.errors import UnreadableImageError, first_line
 
 DIGEST_SIZE = 16
@@ -18,7 +19,7 @@ MAX_FILE_BYTES = 1 << 30
 def digest_of(*parts: bytes | str) -> bytes:
     digest = hashlib.sha256()
     for part in parts:
-        digest.update(part.encode() if isinstance(part, str) else part)
+        digest.update(part.encode(errors="surrogateescape") if isinstance(part, str) else part)
         digest.update(b"\0")
     return digest.digest()[:DIGEST_SIZE]
 
@@ -31,7 +32,7 @@ def check_size(size: int) -> None:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Item(ABC):
-    """Both methods may run on any thread, and raise `UnreadableImageError`."""
+    """The methods may run on any thread, and raise `UnreadableImageError`."""
 
     path: str
     label: str | None
@@ -43,6 +44,10 @@ class Item(ABC):
     @abstractmethod
     def digest(self) -> bytes:
         """Identify the content, whatever the name."""
+
+    def peak(self) -> float | None:
+        """Return the brightest value if the image has more than 8 bits, else None."""
+        return None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -57,6 +62,19 @@ class EncodedItem(Item):
 
     def digest(self) -> bytes:
         return digest_of(self.read())
+
+    def peak(self) -> float | None:
+        return peak_of(self.read())
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class BrokenItem(EncodedItem):
+    """Stands where an image should have been, so that it gets a row."""
+
+    reason: str
+
+    def read(self) -> bytes:
+        raise UnreadableImageError(self.reason)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -77,10 +95,13 @@ class ArrayItem(Item):
     pixels: np.ndarray  # [height, width] or [height, width, channels]
 
     def open(self, decoding: Decoding) -> Image.Image:
-        return from_array(self.pixels, decoding)
+        return to_srgb(from_array(self.pixels, decoding), None)
 
     def digest(self) -> bytes:
         return digest_of(f"{self.pixels.shape}{self.pixels.dtype}", self.pixels.tobytes())
+
+    def peak(self) -> float | None:
+        return peak_count(self.pixels)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from rlle.data.items import Item
@@ -35,6 +36,10 @@ def made_unique(names: Sequence[str]) -> list[str]:
     return [name if counts[name] == 1 else f"{name} ({index})" for index, name in enumerate(names)]
 
 
+def without_labels(items: Iterable[Item]) -> list[Item]:
+    return [replace(item, label=None) for item in items]
+
+
 def class_counts(items: Iterable[Item]) -> Counter[str]:
     return Counter(canonical(item.label) for item in items if item.label is not None)
 
@@ -64,13 +69,18 @@ def training_classes(items: Sequence[Item], source: str) -> list[str]:
     """Return the classes to train on, in order of name."""
     classes = sorted(class_counts(items))
     if len(classes) < 2:
-        found = f"only one class, {classes[0]}" if classes else "no classes"
-        raise InputError(f"{source} has {found}. Training needs two or more: put each in its own subfolder.")
+        found = f"only one class, {classes[0]}" if classes else "no class subfolders, so one class at most"
+        raise InputError(
+            f"{source} has {found}. Training needs two or more classes: put each in its own subfolder. "
+            "To keep a classifier's own classes instead, add --unlabelled."
+        )
     return classes
 
 
 def warn_of_thin_classes(items: Sequence[Item]) -> None:
     counts = class_counts(items)
+    if not counts:
+        return
     if few := sorted(name for name, count in counts.items() if count <= _FEW_IMAGES):
         log.warning("These classes have only one or two images, and will be learnt poorly: %s.", listing(few))
     (largest, most), *_, (smallest, least) = counts.most_common()

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rlle.data.items import Item
+from rlle.data.pixels import Decoding
 from rlle.data.preprocessing import Preprocessing
 from rlle.errors import UnreadableImageError
 
@@ -44,10 +45,12 @@ def load_batches(
     entries: queue.Queue[_Entry] = queue.Queue(max(_BATCHES_AHEAD * batch_size, workers))
     pool = ThreadPoolExecutor(workers, thread_name_prefix="rlle-decode")
 
+    decoding = preprocessing.decoding()
+
     def feed() -> None:
         try:
             for item in items:
-                entries.put((item, pool.submit(_load, item, preprocessing)))
+                entries.put((item, pool.submit(_load, item, preprocessing, decoding)))
             entries.put(None)
         except Exception as error:  # Also how this thread ends once the pool is shut down.
             entries.put(error)
@@ -63,9 +66,9 @@ def load_batches(
                 entries.get_nowait()
 
 
-def _load(item: Item, preprocessing: Preprocessing) -> _Outcome:
+def _load(item: Item, preprocessing: Preprocessing, decoding: Decoding) -> _Outcome:
     try:
-        return preprocessing.crop(item.open(preprocessing.decoding))
+        return preprocessing.crop(item.open(decoding))
     except UnreadableImageError as error:
         return str(error)
 

@@ -6,8 +6,8 @@ import numpy as np
 from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field
 
-from rlle.config import Positive
-from rlle.data.decoding import Decoding
+from rlle.config import BitDepth, Positive
+from rlle.data.pixels import Decoding
 
 Side = Annotated[int, Field(ge=1, le=8192)]
 
@@ -24,11 +24,15 @@ class Preprocessing(BaseModel):
     interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"]
     mean: tuple[float, float, float]
     std: tuple[Positive, Positive, Positive]
+    bit_depth: BitDepth | None = None
+    """How many bits of a deep image are in use. None reads all 16."""
 
-    @property
     def decoding(self) -> Decoding:
         # At twice the target size, a reduced JPEG decode is within a grey level of a full one.
-        return Decoding(least_side=2 * int(np.max(self.resize)))
+        return Decoding(least_side=2 * int(np.max(self.resize)), bit_depth=self.bit_depth)
+
+    def at_bit_depth(self, bit_depth: int | None) -> "Preprocessing":
+        return self.model_copy(update={"bit_depth": bit_depth or self.bit_depth})
 
     def at_size(self, side: int) -> "Preprocessing":
         """Return the same framing for a square input of another size."""

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from rlle.data.decoding import Decoding
 from rlle.data.items import Item, digest_of
-from rlle.data.sources import builtin_name, open_source
+from rlle.data.opening import builtin_name, open_source
+from rlle.data.pixels import Decoding
 from rlle.data.textures import shuffle_patches, texture, white_noise
 from rlle.errors import InputError
 from rlle.runtime.downloads import UnavailableError

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Unpack
 
 from rlle.config import RuntimeOptions
-from rlle.data.decoding import Decoding
 from rlle.data.items import Item
-from rlle.data.sources import open_source
+from rlle.data.opening import open_source
+from rlle.data.pixels import Decoding
 from rlle.errors import InputError
 from rlle.reports.documents import Document
 from rlle.reports.rows import Score

@@ -29,6 +29,8 @@ class Stock:
     """The classifier's weight and bias, where they give its logits from the features."""
     classes: list[str]
     """The classifier's; empty if there was none."""
+    named: bool
+    """False where the classes are only numbered."""
 
     def require_layer(self) -> tuple[Tensor, Tensor]:
         """Return the classifier's layer, or explain why its predictions can't be kept."""
@@ -58,7 +60,7 @@ def prepare_stock(name: str, settings: AttachSettings) -> Stock:
     weights = Path(settings.weights) if settings.weights else None
     with torch.random.fork_rng(devices=[]):  # Building draws random weights; the caller's stream is not ours.
         pretrained = load_backbone(name, weights=weights, image_size=settings.image_size)
-    overrides = settings.model_dump(include={"mean", "std"}, exclude_none=True)
+    overrides = settings.model_dump(include={"mean", "std", "bit_depth"}, exclude_none=True)
     preprocessing = pretrained.preprocessing.model_copy(update=overrides)
 
     network, example = pretrained.network.eval(), example_images(preprocessing.size)
@@ -78,4 +80,4 @@ def prepare_stock(name: str, settings: AttachSettings) -> Stock:
         architecture=pretrained.architecture.model_copy(update={"removed": removed}),
     )
     classes = listed or made_unique(published or [str(index) for index in range(outputs)])
-    return Stock(network, preprocessing, origin, cut.features, cut.layer, classes)
+    return Stock(network, preprocessing, origin, cut.features, cut.layer, classes, named=bool(listed or published))

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -24,7 +23,7 @@ from rlle.models.metadata import (
     damaged,
     open_checkpoint,
 )
-from rlle.runtime.files import atomic_write
+from rlle.models.tensor_files import write_tensors
 
 _BACKBONE, _HEADS, _CALIBRATION = "members.0.backbone.", "members.0.heads.", "calibration."
 _SCORES = ("novelty", "total", "aleatoric", "epistemic")
@@ -86,15 +85,8 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         groups[_CALIBRATION] = {**calibration.scores, "predicted": calibration.predicted}
         if calibration.nonconformity is not None:
             groups[_CALIBRATION]["nonconformity"] = calibration.nonconformity
-    # Copies, because safetensors refuses tensors that share memory or are stored channels last.
-    tensors = {
-        prefix + name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for prefix, group in groups.items()
-        for name, tensor in group.items()
-    }
-    content = safetensors.torch.save(tensors, {METADATA_KEY: checkpoint.metadata.to_json()})
-    with atomic_write(path, backup=True) as file:
-        file.write(content)
+    tensors = {prefix + name: tensor for prefix, group in groups.items() for name, tensor in group.items()}
+    write_tensors(path, tensors, {METADATA_KEY: checkpoint.metadata.to_json()}, backup=True)
 
 
 def load_checkpoint(path: Path) -> Checkpoint:

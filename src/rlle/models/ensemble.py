@@ -58,8 +58,8 @@ class Classifier(Ensemble):
 
     def preprocess(self, image: Image.Image) -> Tensor:
         """Turn a picture into the normalised input [3, height, width]. Use it as a data set's transform."""
-        pixels = self.preprocessing.crop(upright_rgb(image, self.preprocessing.decoding))
-        return Normalise(self.preprocessing)(torch.tensor(pixels)[None])[0]
+        pixels = self.preprocessing.crop(upright_rgb(image, self.preprocessing.decoding()))
+        return Normalise(self.preprocessing).forward(torch.tensor(pixels)[None])[0]
 
 
 class Normalise(nn.Module):

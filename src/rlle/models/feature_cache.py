@@ -32,7 +32,8 @@ class FeatureCache:
 
     def read(self, digests: Collection[bytes]) -> dict[bytes, np.ndarray]:
         """Return the rows that are here, of those asked for."""
-        wanted, found = set(digests), {}
+        wanted = set(digests)
+        found: dict[bytes, np.ndarray] = {}
         for shard in sorted(self._folder.glob("*.safetensors")):
             rows = self._read_shard(shard, wanted)
             wanted -= rows.keys()

@@ -1,6 +1,5 @@
 """The one place where images become features."""
 
-import hashlib
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -11,13 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlle.data.items import Item, Unreadable
+from rlle.data.items import Item, Unreadable, digest_of
 from rlle.data.loading import Batch, load_batches
 from rlle.errors import RlleError, UnreadableImageError
 from rlle.models.ensemble import Classifier, Normalise
 from rlle.models.feature_cache import FeatureCache
 from rlle.models.folding import for_inference
 from rlle.models.graft import example_images
+from rlle.models.tensor_files import fingerprint
 from rlle.runtime.device import Compute
 from rlle.runtime.events import log, progress
 
@@ -45,8 +45,8 @@ class Extractor:
     """A classifier's backbone on the fast path. Its weights must not change while this is in use."""
 
     def __init__(self, classifier: Classifier, compute: Compute, *, cached: bool = True) -> None:
-        self.unreadable: list[Unreadable] = []
-        """Every image that `extract` has left out."""
+        self.unreadable: dict[Unreadable, None] = {}
+        """Every image that `extract` has left out, as an ordered set."""
         self._classifier = classifier
         self._compute = compute
         self._cached = cached
@@ -61,17 +61,16 @@ class Extractor:
         """Return the features of all `items`, from the cache where it has them. Copies are computed once."""
         with ThreadPoolExecutor(self._compute.workers) as pool:
             digests = list(pool.map(_digest, items))
-        errors = {item: digest for item, digest in zip(items, digests, strict=True) if isinstance(digest, str)}
-        first_with = {digest: item for item, digest in zip(items, digests, strict=True) if isinstance(digest, bytes)}
-        rows: dict[bytes, np.ndarray | str] = dict(self._cache.read(first_with)) if self._cache else {}
-        if missing := {digest: item for digest, item in first_with.items() if digest not in rows}:
+        distinct = {digest: item for item, digest in zip(items, digests, strict=True) if isinstance(digest, bytes)}
+        rows: dict[bytes, np.ndarray | str] = dict(self._cache.read(distinct)) if self._cache else {}
+        if missing := {digest: item for digest, item in distinct.items() if digest not in rows}:
             rows.update(zip(missing, self._compute_rows(missing, title), strict=True))
         elif rows:
-            log.info("%s: the features of all %d are cached.", title, len(items) - len(errors))
+            log.info("%s: using cached features.", title)
 
         kept = []
         for item, digest in zip(items, digests, strict=True):
-            row = errors[item] if isinstance(digest, str) else rows[digest]
+            row = digest if isinstance(digest, str) else rows[digest]
             if isinstance(row, str):
                 self._leave_out(Unreadable(item.path, row))
             elif isinstance(digest, bytes):
@@ -82,7 +81,7 @@ class Extractor:
     def _leave_out(self, failure: Unreadable) -> None:
         if failure not in self.unreadable:
             log.warning("Leaving out %s: %s.", failure.path, failure.error)
-            self.unreadable.append(failure)
+            self.unreadable[failure] = None
 
     def _compute_rows(self, items: dict[bytes, Item], title: str) -> Iterator[np.ndarray | str]:
         digests = iter(items)
@@ -136,13 +135,13 @@ class Extractor:
         if not self._cached:
             return None
         classifier = self._classifier
-        key = hashlib.sha256(f"{_PIPELINE_VERSION} {self._compute.precision} {self._compute.device.type}".encode())
-        key.update(classifier.origin.architecture.model_dump_json().encode())
-        key.update(classifier.preprocessing.model_dump_json().encode())
-        for name, tensor in classifier.backbone.state_dict().items():
-            key.update(name.encode())
-            key.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy())
-        return FeatureCache(key.hexdigest()[:32])
+        key = digest_of(
+            f"{_PIPELINE_VERSION} {self._compute.precision} {self._compute.device.type}",
+            classifier.origin.architecture.model_dump_json(),
+            classifier.preprocessing.model_dump_json(),
+            fingerprint(classifier.backbone.state_dict()),
+        )
+        return FeatureCache(key.hex())
 
 
 def _digest(item: Item) -> bytes | str:

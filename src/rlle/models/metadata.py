@@ -63,7 +63,8 @@ class CalibrationRecord(Record):
 
 class TrainingRecord(Record):
     data: str
-    builtin_data: bool
+    data_set: str | None
+    """The data set's name, if it is a built-in one."""
     images: int
     fingerprint: str
     """Identifies the images that were trained on."""

@@ -36,10 +36,14 @@ class RemoteFile:
         return PurePosixPath(urlsplit(self.url).path).name
 
     def matches(self, path: Path) -> bool:
-        algorithm, _, digits = self.checksum.partition(":")
-        with path.open("rb") as file:
-            digest = hashlib.file_digest(file, lambda: hashlib.new(algorithm, usedforsecurity=False))
-        return digest.hexdigest().startswith(digits)
+        return has_checksum(path, self.checksum)
+
+
+def has_checksum(path: Path, checksum: str) -> bool:
+    algorithm, _, digits = checksum.partition(":")
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, lambda: hashlib.new(algorithm, usedforsecurity=False))
+    return digest.hexdigest().startswith(digits)
 
 
 def download_policy() -> str:
@@ -75,9 +79,14 @@ class UnavailableError(DownloadError):
         self.reason = reason
 
 
+def download_path(folder: str, name: str) -> Path:
+    """Return where a download is kept, and where people without a network can put it."""
+    return cache_folder() / "downloads" / folder / name
+
+
 def download(remote: RemoteFile, folder: str) -> Path:
     """Return the file in the cache's `downloads/folder`, fetching it unless a sound copy is there."""
-    path = cache_folder() / "downloads" / folder / remote.name
+    path = download_path(folder, remote.name)
     if path.is_file() and remote.matches(path):
         return path
     if (policy := download_policy()) != "all":

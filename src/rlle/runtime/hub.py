@@ -2,43 +2,48 @@
 
 import errno
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from huggingface_hub import constants, errors, get_session, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import constants, errors, get_session, hf_hub_download, hf_hub_url, try_to_load_from_cache
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from rlle.errors import InputError, first_line
-from rlle.runtime.downloads import UnavailableError, download_policy, within_deadline
-from rlle.runtime.events import log
+from rlle.runtime.downloads import UnavailableError, download_path, download_policy, has_checksum, within_deadline
 from rlle.runtime.files import cache_folder
 
 
 def hub_file(repository: str, names: Sequence[str], *, kind: str = "model") -> Path:
     """Return the first of `names` that `owner/name[@revision]` holds. A cached file needs no network."""
     repo_id, _, revision = repository.partition("@")
-    cache = cache_folder() / "hub" if os.environ.get("RLLE_CACHE") else None
     try:
-        for name in names:
-            cached = try_to_load_from_cache(repo_id, name, cache, revision or None, kind)
-            if isinstance(cached, str):
-                return Path(cached)
-    except ValueError as error:
-        raise InputError(f"'{repository}' is not a Hugging Face name. Write owner/name.") from error
+        validate_repo_id(repo_id)
+    except errors.HFValidationError as error:
+        raise InputError(f"'{repository}' is no folder and no Hugging Face name. Write owner/name.") from error
+    cache = cache_folder() / "hub" if os.environ.get("RLLE_CACHE") else None
+    by_hand = [download_path(repository.replace("/", "--"), name) for name in names]
+    for name, placed in zip(names, by_hand, strict=True):
+        if placed.is_file():
+            return placed
+        if isinstance(cached := try_to_load_from_cache(repo_id, name, cache, revision or None, kind), str):
+            return Path(cached)
 
     def unavailable(reason: str) -> UnavailableError:
-        advice = f"Fetch {names[0]} where there is a network, into the cache at {cache or constants.HF_HUB_CACHE}."
+        url = hf_hub_url(repo_id, names[0], repo_type=kind, revision=revision or None)
+        advice = f"Get {url} another way and save it as {by_hand[0]}."
         return UnavailableError(f"Can't download {repository} from Hugging Face: {reason}", advice)
 
     if obstacle := _obstacle():
         raise unavailable(obstacle)
     for name in names:
         try:
-            path = hf_hub_download(repo_id, name, revision=revision or None, repo_type=kind, cache_dir=cache)
+            path = Path(hf_hub_download(repo_id, name, revision=revision or None, repo_type=kind, cache_dir=cache))
         except errors.RemoteEntryNotFoundError:
             continue
         except errors.GatedRepoError as error:
             raise unavailable("it is gated, so accept its terms there and set HF_TOKEN") from error
-        except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError) as error:
+        except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError) as error:
             raise InputError(
                 f"Hugging Face has no {kind} '{repository}'. Check the name, or set HF_TOKEN if it is private."
             ) from error
@@ -46,9 +51,18 @@ def hub_file(repository: str, names: Sequence[str], *, kind: str = "model") -> P
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EACCES, errno.EROFS):
                 raise
             raise unavailable(first_line(error.__cause__ or error)) from error
-        log.debug("Downloaded %s from %s.", name, repository)
-        return Path(path)
+        if not _is_sound(path):
+            path.resolve().unlink()
+            path.unlink()
+            raise unavailable("what arrived has the wrong checksum")
+        return path
     raise InputError(f"{repository} on Hugging Face has no {' or '.join(names)}. Is it the right kind of {kind}?")
+
+
+def _is_sound(path: Path) -> bool:
+    """The client names a large file after its SHA-256, but checks only its size."""
+    digits = path.readlink().name if path.is_symlink() else ""
+    return not re.fullmatch("[0-9a-f]{64}", digits) or has_checksum(path, f"sha256:{digits}")
 
 
 def _obstacle() -> str | None:

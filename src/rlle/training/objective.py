@@ -1,5 +1,6 @@
 """The loss of each method."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -19,10 +20,13 @@ class Objective:
     weight: float
     space: RepulsionSpace = "probabilities"
 
-    def __call__(self, heads: Heads, logits: Tensor, labels: Tensor) -> Tensor:
-        """`logits` [batch, heads, classes] holds the labelled images first, then the repulsion images."""
-        labelled, unlabelled = logits[: len(labels)], logits[len(labels) :]
-        loss = torch.nn.functional.cross_entropy(labelled.flatten(0, 1), labels.repeat_interleave(heads.count))
+    def __call__(self, heads: Heads, logits: Tensor, targets: Tensor) -> Tensor:
+        """Return the loss for logits [batch, heads, classes]: of the training images, then the repulsion images.
+
+        `targets` are the training images' class indices [images], or probabilities [images, classes].
+        """
+        labelled, unlabelled = logits[: len(targets)], logits[len(targets) :]
+        loss = torch.nn.functional.cross_entropy(labelled.flatten(0, 1), targets.repeat_interleave(heads.count, dim=0))
         if self.method == "fs-rlle":
             outputs = unlabelled.softmax(2) if self.space == "probabilities" else unlabelled
             return loss + self.weight * repulsion(outputs.transpose(0, 1))
@@ -31,6 +35,16 @@ class Objective:
         return loss
 
 
-def check_finite(loss: Tensor, step: int, rates: str) -> None:
-    if not loss.isfinite():
-        raise RlleError(f"Training diverged: the loss is {loss.item()} by step {step}. Lower {rates}.")
+class DivergenceCheck:
+    """Stops a run whose loss is no longer a number, or has grown far beyond the first one."""
+
+    def __init__(self, advice: str) -> None:
+        self._advice = advice
+        self._limit: float | None = None
+
+    def __call__(self, loss: Tensor, step: int) -> None:
+        """Waits for the device, so call it only now and then."""
+        value = loss.item()
+        self._limit = self._limit or 10 * abs(value) + 100
+        if not math.isfinite(value) or value > self._limit:
+            raise RlleError(f"Training diverged: the loss is {value:.3g} at step {step}. {self._advice}")

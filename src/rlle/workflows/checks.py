@@ -1,11 +1,23 @@
 """Checks and warnings that several workflows share."""
 
+from pathlib import Path
+
 from rlle.config import ScoreSettings
 from rlle.core.calibration import images_for_coverage, images_for_false_alarm
 from rlle.errors import InputError
-from rlle.models.checkpoint import Checkpoint
+from rlle.models.checkpoint import Checkpoint, load_checkpoint
 from rlle.models.features import Features
+from rlle.runtime.device import Compute
 from rlle.runtime.events import log
+
+
+def load_for_scoring(path: Path, settings: ScoreSettings, compute: Compute) -> Checkpoint:
+    checkpoint = load_checkpoint(path)
+    classifier = checkpoint.classifier
+    classifier.preprocessing = classifier.preprocessing.at_bit_depth(settings.bit_depth)
+    classifier.heads.to(compute.device)
+    warn_of_limits(checkpoint, settings)
+    return checkpoint
 
 
 def require_images(features: Features, source: str) -> Features:

@@ -12,9 +12,8 @@ import torch
 from rlle.config import DEFAULT_COVERAGE, DEFAULT_FALSE_ALARM, PathLike, RuntimeOptions, ScoreSettings, model_path
 from rlle.core.calibration import decide
 from rlle.data.labels import class_indices, labelled_only
-from rlle.data.sources import open_source
+from rlle.data.opening import open_source
 from rlle.errors import InputError
-from rlle.models.checkpoint import load_checkpoint
 from rlle.models.features import Extractor
 from rlle.reports.documents import (
     SCHEMA,
@@ -28,7 +27,7 @@ from rlle.reports.evaluation import in_distribution_section, ood_section
 from rlle.runtime.device import choose_compute
 from rlle.runtime.events import log
 from rlle.runtime.files import check_outputs
-from rlle.workflows.checks import require_images, warn_of_limits
+from rlle.workflows.checks import load_for_scoring, require_images
 
 
 def evaluate(
@@ -38,6 +37,7 @@ def evaluate(
     ood: Mapping[str, PathLike] | Sequence[PathLike] | PathLike = (),
     false_alarm: float = DEFAULT_FALSE_ALARM,
     coverage: float = DEFAULT_COVERAGE,
+    bit_depth: int | None = None,
     output: PathLike | None = None,
     **runtime: Unpack[RuntimeOptions],
 ) -> Document:
@@ -45,22 +45,22 @@ def evaluate(
 
     `ood` maps names to sources, or lists them as `[NAME=]SRC`. With `output`, the report is saved as JSON too.
     """
-    settings = ScoreSettings.checked({"false_alarm": false_alarm, "coverage": coverage, **runtime})
+    settings = ScoreSettings.checked(
+        {"false_alarm": false_alarm, "coverage": coverage, "bit_depth": bit_depth, **runtime}
+    )
     path = model_path(model)
     named = _named(ood)
     check_outputs([output], inputs=[path, data, *named.values()])
     source = open_source(data, "test")
     ood_sources = {name: open_source(text, "test") for name, text in named.items()}
     compute = choose_compute(settings)
-    checkpoint = load_checkpoint(path)
+    checkpoint = load_for_scoring(path, settings, compute)
     classes = checkpoint.classifier.classes
     items = labelled_only(list(source), source.name)
     if class_indices(items, classes, source.name) is None:
         log.warning("%s has no labels, so accuracy and the like are null.", source.name)
     ood_items = {name: list(each) for name, each in ood_sources.items()}
-    warn_of_limits(checkpoint, settings)
 
-    checkpoint.classifier.heads.to(compute.device)
     extractor = Extractor(checkpoint.classifier, compute)
     judge = partial(decide, calibration=checkpoint.calibration, false_alarm=false_alarm, coverage=coverage)
     features = require_images(extractor.extract(items, "In-distribution images"), source.name)
@@ -90,7 +90,8 @@ def _named(ood: Mapping[str, PathLike] | Sequence[PathLike] | PathLike) -> dict[
     if isinstance(ood, Mapping):
         return dict(ood)
     named: dict[str, PathLike] = {}
-    for text in map(os.fspath, [ood] if isinstance(ood, str | os.PathLike) else ood):
+    for entry in [ood] if isinstance(ood, str | os.PathLike) else ood:
+        text = os.fspath(entry)
         name, equals, source = text.partition("=")
         if not equals or not name or os.sep in name or os.path.lexists(text):
             name, source = _default_name(text), text

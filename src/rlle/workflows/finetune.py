@@ -6,12 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
-import torch
 from torch import Tensor
 
 from rlle.config import (
-    HEAD_EPOCHS,
-    JOINT_BATCH_SIZE,
     FinetuneOptions,
     FinetuneSettings,
     PathLike,
@@ -20,9 +17,11 @@ from rlle.config import (
 )
 from rlle.core.calibration import calibrate, out_of_fold_log_probs
 from rlle.core.prediction import Prediction
-from rlle.data.labels import training_classes
+from rlle.data.bit_depth import detect_bit_depth
+from rlle.data.items import Item
+from rlle.data.opening import open_source
 from rlle.data.repulsion import DEFAULT_REPULSION, open_repulsion
-from rlle.data.sources import open_source
+from rlle.data.sources.base import Source
 from rlle.models.checkpoint import Checkpoint, save_checkpoint
 from rlle.models.ensemble import Classifier
 from rlle.models.features import Extractor
@@ -39,15 +38,12 @@ from rlle.reports.evaluation import classification_section
 from rlle.runtime.device import Compute, choose_compute
 from rlle.runtime.events import log
 from rlle.runtime.files import check_outputs
-from rlle.training.heads import BATCH_SIZE, fit_heads
-from rlle.training.joint import fit_jointly
-from rlle.training.objective import Objective
-from rlle.training.schedule import Schedule, steps_for
+from rlle.training.resuming import snapshot_path
 from rlle.workflows.checks import require_images, warn_of_limits
-from rlle.workflows.planning import merge_settings, resolve_settings, starting_point
+from rlle.workflows.fitting import fit
+from rlle.workflows.planning import decide_on_labels, merge_settings, resolve_settings
+from rlle.workflows.starting import starting_point
 from rlle.workflows.training_data import TrainingData, gather, labels_of, list_images
-
-_FEW_STEPS = 300
 
 
 def finetune(*, recipe: PathLike | None = None, **options: Unpack[FinetuneOptions]) -> Document:
@@ -61,40 +57,35 @@ def finetune(*, recipe: PathLike | None = None, **options: Unpack[FinetuneOption
     check_outputs([output, settings.report], inputs=[recipe, settings.weights, settings.classes, settings.data])
     compute = choose_compute(settings)
     source = open_source(settings.data or "builtin:digits", "train")
-    images, val_images = list_images(source, settings.val)
-    classes = training_classes(images, source.name)
     samplers = {text: open_repulsion(text) for text in settings.repulsion or DEFAULT_REPULSION}
-    settings = resolve_settings(settings, compute)
+    images, val_images = list_images(source, settings)
+    classes = decide_on_labels(settings, images, source.name)
+    settings = resolve_settings(settings.model_copy(update={"unlabelled": classes is None}), compute)
 
     checkpoint = starting_point(settings, classes)
     classifier = checkpoint.classifier
+    _settle_bit_depth(classifier, images, settings, compute)
     extractor = Extractor(classifier, compute)
     data = gather(images, val_images, [samplers[text] for text in settings.repulsion], classifier, extractor, settings)
     _warn_of_leak(checkpoint.training, data, settings)
     if settings.repulsion_weight is None:
         settings = settings.model_copy(update={"repulsion_weight": 1 / len(data.training)})
 
-    _train(classifier, data, settings, compute)
+    fit(classifier, data, settings, compute, output)
     held_out = data.held_out
     if settings.mode == "joint":
         finetuned = Extractor(classifier, compute, cached=False)
         held_out = require_images(finetuned.extract(held_out.items, "Calibration images"), source.name)
     prediction, labels = checkpoint.predict(held_out.values), labels_of(held_out, classifier)
-    record = TrainingRecord(
-        data=source.name.removeprefix("builtin:"),
-        builtin_data=source.builtin,
-        images=len(data.training),
-        fingerprint=data.fingerprint,
-        repulsion={name: len(features) for name, features in data.repulsion.items()},
-        settings={
-            key: list(value) if isinstance(value, tuple) else value
-            for key, value in settings.model_dump(exclude={"output", "report", "workers"}).items()
-        },
-    )
     checkpoint = replace(
-        checkpoint, calibration=calibrate(prediction, labels), calibration_precision=compute.precision, training=record
+        checkpoint,
+        calibration=calibrate(prediction, labels),
+        calibration_precision=compute.precision,
+        training=_training_record(source, data, settings),
     )
     save_checkpoint(checkpoint, output)
+    if settings.mode == "joint":
+        snapshot_path(output).unlink(missing_ok=True)
 
     targets = ScoreSettings()
     warn_of_limits(checkpoint, targets)
@@ -112,42 +103,32 @@ def finetune(*, recipe: PathLike | None = None, **options: Unpack[FinetuneOption
     return report
 
 
-def _train(classifier: Classifier, data: TrainingData, settings: FinetuneSettings, compute: Compute) -> None:
-    pool = [data.training, *data.repulsion.values()]
-    images, *repulsion_images = map(len, pool)
-    labels = labels_of(data.training, classifier)
-    assert labels is not None
-    objective = Objective(settings.method, settings.repulsion_weight or 0.0, settings.repulsion_space)
+def _settle_bit_depth(classifier: Classifier, images: list[Item], settings: FinetuneSettings, compute: Compute) -> None:
+    depth = settings.bit_depth or classifier.preprocessing.bit_depth
+    if not depth and (depth := detect_bit_depth(images, compute.workers)):
+        log.info(
+            "The deep images hold %d-bit data, so %d is white. To overrule that, use --bit-depth.", depth, 2**depth - 1
+        )
+    classifier.preprocessing = classifier.preprocessing.at_bit_depth(depth)
 
-    # Small data needs a number of steps, not of epochs.
-    steps = max(settings.head_steps, steps_for(HEAD_EPOCHS, images, BATCH_SIZE))
-    if settings.mode == "heads" and settings.epochs:
-        steps = steps_for(settings.epochs, images, BATCH_SIZE)
-        if steps < _FEW_STEPS:
-            log.warning(
-                "--epochs %d is only %d steps, too few to fit heads well. Leave it out.", settings.epochs, steps
-            )
-    fit_heads(
-        classifier.heads.to(compute.device),
-        torch.cat([features.values for features in pool]),
-        labels,
-        objective,
-        Schedule(images, repulsion_images, BATCH_SIZE, steps, settings.seed),
-        learning_rate=settings.head_lr,
-        weight_decay=settings.weight_decay,
+
+def _training_record(source: Source, data: TrainingData, settings: FinetuneSettings) -> TrainingRecord:
+    # Leaving out what does not shape the model lets two equal models have equal files.
+    kept = settings.model_dump(exclude={"output", "report", "workers", "resume"})
+    return TrainingRecord(
+        data=source.name,
+        data_set=source.builtin,
+        images=len(data.training),
+        fingerprint=data.fingerprint,
+        repulsion={name: len(features) for name, features in data.repulsion.items()},
+        settings={key: list(value) if isinstance(value, tuple) else value for key, value in kept.items()},
     )
-    if settings.mode == "joint":
-        batch_size = settings.batch_size or JOINT_BATCH_SIZE
-        steps = steps_for(settings.epochs or 1, images, batch_size)
-        schedule = Schedule(images, repulsion_images, batch_size, steps, settings.seed)
-        items = [item for features in pool for item in features.items]
-        fit_jointly(classifier, items, labels, objective, schedule, settings, compute)
 
 
 def _warn_of_leak(earlier: TrainingRecord | None, data: TrainingData, settings: FinetuneSettings) -> None:
     if settings.val:
         return
-    if settings.weights or (earlier and earlier.fingerprint != data.fingerprint and not earlier.builtin_data):
+    if settings.weights or (earlier and earlier.fingerprint != data.fingerprint and earlier.data_set != "digits"):
         log.warning(
             "This model may have trained on the images that are now held out for calibration. If so, it will "
             "raise more false alarms than stated. Give images that it never saw with --val."

@@ -4,15 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from rlle.config import DEFAULT_HEADS, JOINT_EPOCHS, REPULSION_IMAGES, FinetuneSettings, PathLike, model_path
-from rlle.core.heads import Heads, heads_around, heads_from
-from rlle.data.labels import canonical
+from rlle.data.items import Item
+from rlle.data.labels import class_counts, training_classes
 from rlle.data.repulsion import DEFAULT_REPULSION
-from rlle.errors import InputError, listing
-from rlle.models.building import prepare_stock
-from rlle.models.checkpoint import Checkpoint, load_checkpoint
+from rlle.errors import InputError
 from rlle.models.metadata import read_metadata
 from rlle.runtime.device import Compute
 from rlle.runtime.events import log
@@ -41,6 +37,15 @@ def merge_settings(recipe: PathLike | None, options: Mapping[str, Any]) -> Finet
                 "--backbone resnet18, or a checkpoint with --model."
             )
     return settings
+
+
+def decide_on_labels(settings: FinetuneSettings, images: list[Item], source: str) -> list[str] | None:
+    """Return the classes to train on; None to keep a model's own, and train without labels."""
+    # Published weights and a folder without classes is more often a slip than a wish for ImageNet's labels.
+    own_model = settings.weights or not settings.backbone
+    if settings.unlabelled or (own_model and not class_counts(images)):
+        return None
+    return training_classes(images, source)
 
 
 def resolve_settings(settings: FinetuneSettings, compute: Compute) -> FinetuneSettings:
@@ -74,7 +79,12 @@ def resolve_settings(settings: FinetuneSettings, compute: Compute) -> FinetuneSe
     }
 
     mode = settings.mode
-    if mode == "auto":
+    if settings.unlabelled:
+        if mode == "joint":
+            raise InputError("--mode joint needs labels: it would change the model's predictions. Use --mode heads.")
+        mode = "heads"
+        log.info("Training without labels, in --mode heads: the model's own predictions are the targets, and stay.")
+    elif mode == "auto":
         mode = "heads" if compute.device.type == "cpu" else "joint"
         meaning = "the backbone stays frozen" if mode == "heads" else "the backbone is finetuned too"
         log.info("Using --mode %s on this %s: %s.", mode, "CPU" if mode == "heads" else "GPU", meaning)
@@ -86,38 +96,3 @@ def resolve_settings(settings: FinetuneSettings, compute: Compute) -> FinetuneSe
         "precision": compute.precision,
     }
     return settings.model_copy(update=chosen)
-
-
-def starting_point(settings: FinetuneSettings, classes: list[str]) -> Checkpoint:
-    """Return the model to train for `classes`. It keeps what its old heads or layer knew of them."""
-    generator = torch.Generator().manual_seed(settings.seed)
-    earlier = None
-    if settings.backbone:
-        stock = prepare_stock(settings.backbone, settings)
-        old = heads_from(stock.layer[0][None], stock.layer[1][None]) if stock.layer else None
-        classifier = stock.with_heads(old or Heads(stock.features, 1, 1, generator=generator), stock.classes)
-        known = stock.classes if old else []
-    else:
-        earlier = load_checkpoint(model_path(settings.model))
-        classifier, known = earlier.classifier, earlier.classifier.classes
-
-    position = {canonical(name): index for index, name in enumerate(known)}
-    if position.keys() >= set(classes):
-        classes = sorted(classes, key=position.__getitem__)
-        rows = [position[name] for name in classes]
-        weight, bias = classifier.heads.weight[:, rows], classifier.heads.bias[:, rows]
-        same_count = len(weight) == settings.heads
-        heads = (
-            heads_from(weight, bias)
-            if same_count
-            else heads_around(weight.mean(0), bias.mean(0), settings.heads, generator)
-        )
-        if dropped := sorted(position.keys() - set(classes)):
-            log.warning("The model will no longer know the classes that the data lacks: %s.", listing(dropped))
-    else:
-        heads = Heads(classifier.heads.features, len(classes), settings.heads, generator=generator)
-        if earlier or settings.classes:
-            log.info("Starting new heads: the old ones don't know %s.", listing(sorted(classes - position.keys())))
-    classifier.heads, classifier.classes = heads, classes
-    fresh = Checkpoint.uncalibrated(classifier)
-    return Checkpoint(classifier, fresh.novelty, training=earlier.training if earlier else None)

@@ -7,14 +7,15 @@ from typing import Unpack
 
 from rlle.config import DEFAULT_COVERAGE, DEFAULT_FALSE_ALARM, PathLike, RuntimeOptions, ScoreSettings, model_path
 from rlle.core.calibration import decide
-from rlle.data.sources import Source, open_source
+from rlle.data.opening import open_source
+from rlle.data.sources.base import Source
 from rlle.errors import InputError
-from rlle.models.checkpoint import Checkpoint, load_checkpoint
+from rlle.models.checkpoint import Checkpoint
 from rlle.models.features import Extractor
 from rlle.reports.rows import Score, scored_rows
 from rlle.runtime.device import Compute, choose_compute
 from rlle.runtime.events import log, progress
-from rlle.workflows.checks import warn_of_limits
+from rlle.workflows.checks import load_for_scoring
 
 
 def score(
@@ -23,24 +24,30 @@ def score(
     false_alarm: float = DEFAULT_FALSE_ALARM,
     coverage: float = DEFAULT_COVERAGE,
     top_k: int | None = None,
+    bit_depth: int | None = None,
     **runtime: Unpack[RuntimeOptions],
 ) -> Generator[Score, None, None]:
     """Yield one row per image of `sources`, in a stable order, as the images are scored.
 
     Bad arguments raise at once. An image that can't be read gets a row with an `error` instead.
     """
-    settings = ScoreSettings.checked({"false_alarm": false_alarm, "coverage": coverage, "top_k": top_k, **runtime})
+    settings = ScoreSettings.checked(
+        {"false_alarm": false_alarm, "coverage": coverage, "top_k": top_k, "bit_depth": bit_depth, **runtime}
+    )
     if not sources:
         raise InputError("Nothing to score. Name a folder or a file of images.")
     opened = [open_source(source) for source in sources]
     compute = choose_compute(settings)
-    checkpoint = load_checkpoint(model_path(model))
-    warn_of_limits(checkpoint, settings)
-    if (training := checkpoint.training) and training.builtin_data and not all(each.builtin for each in opened):
+    checkpoint = load_for_scoring(model_path(model), settings, compute)
+    if (
+        (training := checkpoint.training)
+        and training.data_set == "digits"
+        and any(each.builtin != "digits" for each in opened)
+    ):
         log.warning(
-            "This model was trained on the built-in %s, and knows nothing else. To train on your own images, "
+            "This model was trained on the built-in digits, and knows nothing else. To train on your own images, "
             "one subfolder per class, run `rlle finetune --backbone %s --data FOLDER`.",
-            *(training.data, checkpoint.classifier.origin.requested),
+            checkpoint.classifier.origin.requested,
         )
     return _rows(opened, checkpoint, settings, compute)
 
@@ -49,7 +56,6 @@ def _rows(
     sources: Sequence[Source], checkpoint: Checkpoint, settings: ScoreSettings, compute: Compute
 ) -> Generator[Score, None, None]:
     classifier = checkpoint.classifier
-    classifier.heads.to(compute.device)
     live = any(source.live for source in sources)
     batches = Extractor(classifier, compute).stream(chain(*sources), live=live)
     seen = 0

@@ -1,5 +1,6 @@
 """From sources to the three sets that `finetune` works with: training, calibration and repulsion."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,10 +9,12 @@ from torch import Tensor
 
 from rlle.config import DEFAULT_FALSE_ALARM, FinetuneSettings
 from rlle.core.calibration import images_for_false_alarm
+from rlle.core.copies import copy_groups
 from rlle.data.items import Item, digest_of
-from rlle.data.labels import class_counts, class_indices, labelled_only, warn_of_thin_classes
+from rlle.data.labels import class_counts, class_indices, labelled_only, warn_of_thin_classes, without_labels
+from rlle.data.opening import open_source
 from rlle.data.repulsion import Request, Sampler
-from rlle.data.sources import Source, open_source
+from rlle.data.sources.base import Source
 from rlle.data.split import hold_out
 from rlle.errors import InputError, listing
 from rlle.models.ensemble import Classifier
@@ -33,13 +36,13 @@ class TrainingData:
         return digest_of(*sorted(self.training.digests)).hex()
 
 
-def list_images(source: Source, val: str | None) -> tuple[list[Item], list[Item] | None]:
+def list_images(source: Source, settings: FinetuneSettings) -> tuple[list[Item], list[Item] | None]:
     """List the training images, and the calibration images if the user has named some."""
-    images = labelled_only(list(source), source.name)
-    if val is None:
-        return images, None
-    val_source = open_source(val, "val")
-    return images, labelled_only(list(val_source), val_source.name)
+    val = open_source(settings.val, "val") if settings.val else None
+    images = without_labels(source) if settings.unlabelled else labelled_only(list(source), source.name)
+    if not images:
+        raise InputError(f"No images in {source.name}.")
+    return images, labelled_only(list(val), val.name) if val else None
 
 
 def labels_of(features: Features, classifier: Classifier) -> Tensor | None:
@@ -84,12 +87,28 @@ def _split(everything: Features, classifier: Classifier, settings: FinetuneSetti
         enough = (images_for_false_alarm(DEFAULT_FALSE_ALARM) + 1) / len(everything)
         share = max(share, min(enough, _LARGEST_RAISED_HOLDOUT))
     labels = class_indices(everything.items, classifier.classes, str(settings.data)) or [0] * len(everything)
-    held = hold_out(everything.digests, labels, share, settings.seed)
+    held = hold_out(_copies(everything, labels), labels, share, settings.seed)
+    if held.mean() < share / 2:  # Images that are all but alike would leave too few groups to choose from.
+        held = hold_out(everything.digests, labels, share, settings.seed)
     if not held.any():
         raise InputError(
             f"{settings.data} has too few different images to hold any out for calibration. Add some, or use --val."
         )
     return everything.where(~held), everything.where(held)
+
+
+def _copies(everything: Features, labels: list[int]) -> list[bytes]:
+    """Give one name to images that are the same file or, within a class, the same picture saved again."""
+    first_row = {digest: row for row, digest in reversed(list(enumerate(everything.digests)))}
+    by_class = defaultdict(list)
+    for digest, row in sorted(first_row.items()):
+        by_class[labels[row]].append(digest)
+    group_of: dict[bytes, bytes] = {}
+    for digests in by_class.values():
+        names: dict[int, bytes] = {}
+        groups = copy_groups(everything.values[[first_row[digest] for digest in digests]])
+        group_of |= {digest: names.setdefault(group, digest) for digest, group in zip(digests, groups, strict=True)}
+    return [group_of[digest] for digest in everything.digests]
 
 
 def _without_copies(features: Features, others: Features, name: str, role: str) -> Features:

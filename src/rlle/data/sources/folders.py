@@ -6,25 +6,36 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from rlle.data.items import FileItem, Item
-from rlle.data.sources.base import Split, is_hidden, is_image_name
+from rlle.data.decoding import looks_like_image
+from rlle.data.items import BrokenItem, FileItem, Item
+from rlle.data.sources.base import Split, is_hidden, is_image_name, split_named
+from rlle.errors import first_line
 from rlle.runtime.events import log
 
 # Paths stay strings here, to be reported as the user wrote them.
-# ruff: noqa: PTH112, PTH118, PTH207
-
-_VAL, _TEST = ("val", "valid", "validation"), ("test", "testing")
-_SPLIT_FOLDERS = {"train": ("train", "training"), "val": _VAL + _TEST, "test": _TEST + _VAL}
+# ruff: noqa: PTH112, PTH113, PTH118, PTH207
 
 
 def split_folder(folder: str, split: Split) -> str | None:
     """Return the subfolder for `split` if `folder` holds `train/` and `val/` or `test/`."""
     try:
-        present = {child.name.lower(): child.name for child in sorted(Path(folder).iterdir()) if child.is_dir()}
+        part = split_named((child.name for child in Path(folder).iterdir() if child.is_dir()), split)
     except OSError:
         return None
-    found = {role: [present[name] for name in names if name in present] for role, names in _SPLIT_FOLDERS.items()}
-    return os.path.join(folder, found[split][0]) if all(found.values()) else None
+    return part and os.path.join(folder, part)
+
+
+def is_image_file(path: str) -> bool:
+    """Go by the suffix. A file that has none is judged by its first bytes."""
+    if is_image_name(path):
+        return True
+    if Path(path).suffix or not os.path.isfile(path):
+        return False
+    try:
+        with Path(path).open("rb") as file:
+            return looks_like_image(file.read(16))
+    except OSError:
+        return False
 
 
 def folder_items(folder: str, label: str | None = None, above: frozenset[Path] = frozenset()) -> Iterator[Item]:
@@ -35,14 +46,14 @@ def folder_items(folder: str, label: str | None = None, above: frozenset[Path] =
     try:
         with os.scandir(folder) as entries:
             children = sorted((entry.name, _is_folder(entry)) for entry in entries if not is_hidden(entry.name))
-    except OSError:
-        yield FileItem(folder, label)  # It gets an error row instead of vanishing.
+    except OSError as error:
+        yield BrokenItem(folder, label, f"this folder can't be listed: {first_line(error)}")
         return
     for name, is_folder in children:
         path = os.path.join(folder, name)
         if is_folder:
             yield from folder_items(path, label or name, above | {real})
-        elif is_image_name(name):
+        elif is_image_file(path):
             yield FileItem(path, label)
 
 
@@ -62,13 +73,6 @@ def glob_matches(pattern: str) -> list[str]:
     return sorted(shown)
 
 
-def path_items(path: str) -> Iterator[Item]:
-    """List a path that a glob or a pipe named. The folder that holds an image names its class."""
-    if os.path.isdir(path):
-        return folder_items(path, Path(path).name or None)
-    return iter([FileItem(path, Path(path).parent.name or None)])
-
-
 def stdin_items() -> Iterator[Item]:
     """List the paths on standard input as they arrive, ended by newlines or by NULs."""
     if sys.stdin.isatty():
@@ -83,7 +87,7 @@ def stdin_items() -> Iterator[Item]:
         *lines, rest = pending.split(separator or b"\n")
         for line in lines if chunk else [*lines, rest]:
             path = os.fsdecode(line if separator == b"\0" else line.rstrip(b"\r")).removeprefix("\ufeff")
-            if path.strip():
+            if path.strip() and not os.path.isdir(path):  # `find` lists folders too, and then their files.
                 yield FileItem(path, Path(path).parent.name or None)
         if not chunk:
             return

@@ -57,7 +57,9 @@ def load(request: Request) -> Pretrained:
     config = _config(saved)
     with torch.device("meta"):
         bare = _model_class(config, classifies=False)(config)
-    given = without_wrappers(given, {bare.base_model_prefix, *bare.state_dict()})
+    prefixed = {f"{bare.base_model_prefix}.{name}" for name in bare.state_dict()}
+    is_prefixed = any(name.endswith(known) for name in given for known in prefixed)
+    given = without_wrappers(given, prefixed if is_prefixed else set(bare.state_dict()))
     outputs = [len(tensor) for name, tensor in given.items() if "classifier" in name and tensor.ndim == 2]
     names = [config.id2label[index].split(",")[0] for index in range(config.num_labels)]
     if outputs and outputs[-1] != config.num_labels:

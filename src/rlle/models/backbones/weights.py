@@ -2,10 +2,12 @@
 
 import argparse
 import pickle
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -14,9 +16,18 @@ from rlle.errors import InputError, first_line, listing
 from rlle.models.backbones.base import Tensors
 from rlle.models.graft import example_images, find_classifier, remove_layers
 from rlle.models.metadata import Architecture
+from rlle.runtime.events import log
 
 # Where trainers keep the weights. Like timm, prefer their moving average.
-_CONTAINERS = ("state_dict_ema", "model_ema", "state_dict", "model_state_dict", "model", "net", "module")
+_CONTAINERS = ("state_dict_ema", "state_dict", "model_state_dict", "model", "net", "module")
+# What training scripts store beside the weights: their arguments, paths, and the best score so far.
+_INERT_TYPES: list[Any] = [
+    argparse.Namespace,
+    type(Path()),
+    np.dtype,
+    np.float64(0).__reduce__()[0],
+    *(type(np.dtype(kind)) for kind in ("float32", "float64", "int64")),
+]
 
 
 def read_weights(path: Path) -> Tensors:
@@ -29,8 +40,7 @@ def read_weights(path: Path) -> Tensors:
     try:
         if is_safetensors:
             return load_file(path)
-        # timm's training script stores its arguments beside the weights. A Namespace is inert.
-        with torch.serialization.safe_globals([argparse.Namespace]):
+        with torch.serialization.safe_globals(_INERT_TYPES):
             saved = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise InputError(
@@ -42,24 +52,29 @@ def read_weights(path: Path) -> Tensors:
     except Exception as error:
         raise InputError(f"{path} is damaged, or is not a file of weights: {first_line(error)}.") from error
     while isinstance(saved, Mapping):
-        inner = next((saved[key] for key in _CONTAINERS if isinstance(saved.get(key), Mapping)), None)
-        if inner is None:
+        key = next((key for key in _CONTAINERS if isinstance(saved.get(key), Mapping)), None)
+        if key is None:
             if tensors := {str(name): value for name, value in saved.items() if isinstance(value, Tensor)}:
                 return tensors
             break
-        saved = inner
+        if key.endswith("_ema"):
+            log.info("Using the moving average of the weights in %s.", path)
+        saved = saved[key]
     raise InputError(f"{path} holds no state dict. Save one with torch.save(model.state_dict(), FILE).")
 
 
 def without_wrappers(tensors: Tensors, expected: set[str]) -> Tensors:
-    """Strip the prefixes that DDP, `torch.compile` and a LightningModule's attribute put before each name."""
-    best = tensors = {name.replace("_orig_mod.", ""): tensor for name, tensor in tensors.items()}
-    roots = {name.partition(".")[0] for name in expected}
-    while True:
-        prefixes = {name.partition(".")[0] for name in tensors}
-        if len(prefixes) != 1 or prefixes <= roots or any("." not in name for name in tensors):
-            return tensors if prefixes & roots else best
-        tensors = {name.partition(".")[2]: tensor for name, tensor in tensors.items()}
+    """Strip the prefix that DDP, `torch.compile` or a LightningModule's attribute put before each name."""
+    tensors = {name.replace("_orig_mod.", ""): tensor for name, tensor in tensors.items()}
+    votes = Counter(
+        name[:start]
+        for name in tensors
+        for start in (0, *(at + 1 for at, character in enumerate(name) if character == "."))
+        if name[start:] in expected
+    )
+    prefix = votes.most_common(1)[0][0] if votes else ""
+    stripped = {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
+    return stripped if len(stripped) == len(tensors) else tensors
 
 
 def load_own_weights(network: nn.Module, tensors: Tensors, size: tuple[int, int]) -> tuple[str, ...]:

@@ -1,0 +1,78 @@
+"""Parquet files, as Hugging Face's `datasets` writes them."""
+
+import io
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rlle.data.items import BrokenItem, FileItem, Item
+from rlle.data.sources.base import LABEL_COLUMNS, Split
+from rlle.data.sources.spool import SliceItem, Spool
+from rlle.errors import InputError, first_line, listing
+
+_ROWS_AT_ONCE = 64
+# A new spool after this many bytes lets `score` free the old one.
+_SPOOL_BYTES = 1 << 30
+
+
+def parquet_items(
+    path: str, split: Split | None = None, *, shown: str | None = None, numbered: bool = False
+) -> Iterator[Item]:
+    """List the rows, numbered from 0. Each row's bytes wait on disk, not in memory.
+
+    `shown` replaces the path in the rows' names. With `numbered`, classes keep their numbers for names.
+    """
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            image_column, label_column = _columns(path, file.schema_arrow)
+            names = [] if numbered else class_names(file.schema_arrow, label_column)
+            batches = file.iter_batches(_ROWS_AT_ONCE, columns=[name for name in (image_column, label_column) if name])
+            spool = Spool()
+            for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
+                spool = Spool() if spool.size > _SPOOL_BYTES else spool
+                label = _label(row.get(label_column), names)
+                yield _item(row[image_column], f"{shown or path}#{number}", label, Path(path).parent, spool)
+    except (pyarrow.ArrowException, OSError) as error:
+        if isinstance(error, OSError) and error.errno and not isinstance(error, PermissionError):
+            raise  # The disk's fault, not the file's.
+        raise InputError(f"Can't read the Parquet file {path}: {first_line(error)}. Copy it again.") from error
+
+
+def class_names(schema: Any, column: str | None) -> list[str]:
+    try:
+        return [str(name) for name in json.loads(schema.metadata[b"huggingface"])["info"]["features"][column]["names"]]
+    except (KeyError, TypeError, ValueError):
+        return []
+
+
+def _columns(path: str, schema: Any) -> tuple[str, str | None]:
+    from pyarrow import types
+
+    def holds_images(kind: Any) -> bool:
+        is_struct = types.is_struct(kind) and kind.get_field_index("bytes") >= 0
+        return bool(is_struct or types.is_binary(kind) or types.is_large_binary(kind))
+
+    image = next((field.name for field in schema if holds_images(field.type)), None)
+    if image is None:
+        raise InputError(f"{path} has no column of image bytes, only {listing(schema.names)}. For paths, use a CSV.")
+    by_folded = {name.casefold(): name for name in schema.names}
+    return image, next((by_folded[name] for name in LABEL_COLUMNS if name in by_folded), None)
+
+
+def _label(value: object, names: list[str]) -> str | None:
+    if isinstance(value, int) and names:
+        return names[value] if 0 <= value < len(names) else None  # Hidden test labels are -1.
+    return None if value in (None, "") else str(value)
+
+
+def _item(cell: Any, shown: str, label: str | None, folder: Path, spool: Spool) -> Item:
+    content = cell["bytes"] if isinstance(cell, dict) else cell
+    if content is not None:
+        return SliceItem(shown, label, spool, spool.append(io.BytesIO(content)), len(content))
+    if isinstance(cell, dict) and cell.get("path"):
+        return FileItem(str(folder / cell["path"]), label)
+    return BrokenItem(shown, label, "the row holds no image")

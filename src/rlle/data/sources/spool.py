@@ -1,0 +1,53 @@
+"""Images inside a larger file, read by position."""
+
+import shutil
+import threading
+import weakref
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO
+
+from rlle.data.items import EncodedItem, check_size
+from rlle.errors import UnreadableImageError, first_line
+
+
+class Spool:
+    """A nameless temporary file, for what can't be read out of order where it is. It goes with its last item."""
+
+    def __init__(self) -> None:
+        self._file = TemporaryFile()  # noqa: SIM115
+        self._lock = threading.Lock()
+        self.size = 0
+        weakref.finalize(self, self._file.close)
+
+    def append(self, content: IO[bytes]) -> int:
+        """Store `content`, and return where it starts."""
+        with self._lock:
+            start = self._file.seek(self.size)
+            shutil.copyfileobj(content, self._file)
+            self.size = self._file.tell()
+        return start
+
+    def read(self, start: int, size: int) -> bytes:
+        with self._lock:
+            self._file.seek(start)
+            return self._file.read(size)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class SliceItem(EncodedItem):
+    holder: Path | Spool
+    start: int
+    size: int
+
+    def read(self) -> bytes:
+        check_size(self.size)
+        if isinstance(self.holder, Spool):
+            return self.holder.read(self.start, self.size)
+        try:
+            with self.holder.open("rb") as file:
+                file.seek(self.start)
+                return file.read(self.size)
+        except OSError as error:
+            raise UnreadableImageError(first_line(error)) from error

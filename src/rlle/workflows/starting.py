@@ -1,0 +1,64 @@
+"""The model that `finetune` starts from: a backbone or a checkpoint, with heads for the classes at hand."""
+
+from dataclasses import replace
+
+import torch
+
+from rlle.config import FinetuneSettings, model_path
+from rlle.core.heads import Heads, heads_around, heads_from
+from rlle.data.labels import canonical
+from rlle.errors import InputError, listing
+from rlle.models.building import prepare_stock
+from rlle.models.checkpoint import Checkpoint, load_checkpoint
+from rlle.runtime.events import log
+
+
+def starting_point(settings: FinetuneSettings, classes: list[str] | None) -> Checkpoint:
+    """Return the model to train for `classes`. None keeps its own classes, and its predictions."""
+    generator = torch.Generator().manual_seed(settings.seed)
+    earlier = (
+        _from_backbone(settings.backbone, settings, classes) if settings.backbone else _from_file(settings, classes)
+    )
+    classifier = earlier.classifier
+    position = {canonical(name): index for index, name in enumerate(classifier.classes)}
+    wanted = list(position) if classes is None else classes
+
+    if position.keys() >= set(wanted):
+        rows = sorted(position[name] for name in wanted)
+        weight, bias = classifier.heads.weight[:, rows], classifier.heads.bias[:, rows]
+        if len(weight) == settings.heads:
+            classifier.heads = heads_from(weight, bias)
+        else:
+            classifier.heads = heads_around(weight.mean(0), bias.mean(0), settings.heads, generator)
+        classifier.classes = [classifier.classes[row] for row in rows]
+        if dropped := sorted(position.keys() - set(wanted)):
+            log.warning("The model will no longer know the classes that the data lacks: %s.", listing(dropped))
+    else:
+        if settings.classes or not settings.backbone:
+            log.info("Starting new heads: the old ones don't know %s.", listing(sorted(wanted - position.keys())))
+        classifier.heads = Heads(classifier.heads.features, len(wanted), settings.heads, generator=generator)
+        classifier.classes = wanted
+    return replace(Checkpoint.uncalibrated(classifier, keeps_layer=classes is None), training=earlier.training)
+
+
+def _from_backbone(name: str, settings: FinetuneSettings, classes: list[str] | None) -> Checkpoint:
+    """Return the backbone with its own layer as a single head; or, if it has no such layer, with no classes."""
+    stock = prepare_stock(name, settings)
+    # Outputs without names are numbered, and a folder called "1" need not mean the second of a thousand.
+    usable = stock.named or len(stock.classes) == len(classes or ())
+    layer = stock.require_layer() if classes is None else stock.layer if usable else None
+    weight, bias = layer or (torch.empty(0, stock.features), torch.empty(0))
+    return Checkpoint.uncalibrated(
+        stock.with_heads(heads_from(weight[None], bias[None]), stock.classes if layer else [])
+    )
+
+
+def _from_file(settings: FinetuneSettings, classes: list[str] | None) -> Checkpoint:
+    path = model_path(settings.model)
+    earlier = load_checkpoint(path)
+    if classes is None and not earlier.keeps_layer and earlier.classifier.heads.count > 1:
+        raise InputError(
+            f"{settings.data} has no classes, and {path} has heads that were trained with labels. "
+            "Put each class in its own subfolder."
+        )
+    return earlier

@@ -1,0 +1,128 @@
+import os
+import socket
+from types import SimpleNamespace
+
+import pytest
+import torch
+from helpers import COLOURS, SIDE, TINY, ok, tiny_network, write_classes, write_strange
+from safetensors.torch import save_file
+
+from rlle.errors import DownloadError
+from rlle.runtime import downloads
+from rlle.runtime.hub import hub_file
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _session_environment(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("RLLE_MODEL", "RLLE_MIRROR", "RLLE_CACHE", "NO_COLOR", "FORCE_COLOR"):
+            patch.delenv(name, raising=False)
+        patch.setenv("RLLE_DOWNLOAD", "hub")
+        patch.setenv("RLLE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("TORCH_HOME", str(tmp_path_factory.mktemp("torch")))
+        patch.setenv("TERM", "xterm")
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _isolated(request, tmp_path, monkeypatch):
+    """Work in an empty folder, from a known seed. Only tests marked `hub` may look beyond this machine."""
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    if not request.node.get_closest_marker("hub"):
+        resolve = socket.getaddrinfo
+
+        def loopback_only(host, *arguments, **options):
+            if host not in ("127.0.0.1", "localhost"):
+                raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+            return resolve(host, *arguments, **options)
+
+        monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
+    if not request.node.get_closest_marker("cuda"):
+        # The expected values are those of a CPU in float32, whatever this machine has.
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+        monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+        monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("RLLE_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def mirror(monkeypatch, empty_cache):
+    """Send the downloads that are not from Hugging Face to a loopback address."""
+
+    def use(url):
+        assert url.startswith(("http://127.0.0.1:", "http://nowhere.invalid"))
+        for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+            monkeypatch.delenv(name)
+        monkeypatch.setenv("RLLE_DOWNLOAD", "all")
+        monkeypatch.setenv("RLLE_MIRROR", url)
+        monkeypatch.setattr(downloads, "RETRY_PAUSES", (0, 0))
+
+    return use
+
+
+@pytest.fixture(params=["refuses", "unresolved", "silent"])
+def dead_server(request, monkeypatch):
+    """The address of a server that can't be had, in each of three ways."""
+    monkeypatch.setattr(downloads, "CONNECT_SECONDS", 0.5)
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        if request.param == "silent":
+            listener.listen()
+        # The name is refused by the stand-in resolver above, so no look-up leaves this process.
+        yield (
+            "http://nowhere.invalid"
+            if request.param == "unresolved"
+            else f"http://127.0.0.1:{listener.getsockname()[1]}"
+        )
+
+
+@pytest.fixture
+def published():
+    """Fetch a file from Hugging Face, or skip."""
+
+    def fetch(repository, name="model.safetensors"):
+        try:
+            return hub_file(repository, (name,))
+        except DownloadError as error:
+            pytest.skip(f"needs {repository}: {error.reason}")
+
+    return fetch
+
+
+@pytest.fixture(scope="session")
+def task(tmp_path_factory, _session_environment):
+    """Three classes of colour, strange images, and the weights of a tiny backbone. Read-only."""
+    root = tmp_path_factory.mktemp("task")
+    save_file(tiny_network().state_dict(), root / "tiny.safetensors")
+    backbone = ["--backbone", TINY, "--weights", root / "tiny.safetensors", "--image-size", SIDE]
+    train = write_classes(root / "train", dict.fromkeys(COLOURS, 60), seed=1)
+    repulsion = write_strange(root / "repulsion", 60, seed=3)
+    return SimpleNamespace(
+        train=train,
+        test=write_classes(root / "test", dict.fromkeys(COLOURS, 12), seed=2),
+        repulsion=repulsion,
+        strange=write_strange(root / "strange", 20, seed=4),
+        weights=root / "tiny.safetensors",
+        backbone=backbone,
+        finetune=["finetune", *backbone, "--data", train, "--repulsion", repulsion, "--head-steps", 150],
+    )
+
+
+@pytest.fixture(scope="session")
+def model(task, tmp_path_factory):
+    """A checkpoint finetuned on `task`. Read-only."""
+    path = tmp_path_factory.mktemp("model") / "colours.safetensors"
+    ok(*task.finetune, "--head-steps", 600, "--head-lr", 0.01, "--device", "cpu", "--precision", "fp32", "-o", path)
+    return path

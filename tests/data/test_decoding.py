@@ -1,0 +1,219 @@
+import json
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import COLOURS, encode, ok, picture, png_bytes, run, write_classes
+from PIL import Image, ImageCms
+from torchvision import transforms
+
+import rlle
+from rlle.data import decoding
+from rlle.data.decoding import decode
+from rlle.data.opening import open_source
+from rlle.data.pixels import Decoding
+from rlle.data.preprocessing import Preprocessing
+from rlle.errors import UnreadableImageError
+
+SHARED = Path(__file__).parents[3] / "shared"
+PHOTO = picture(COLOURS["red"], np.random.default_rng(0))
+
+# How each EXIF orientation stores an upright picture, from the standard's table of rows and columns.
+STORED = {
+    1: lambda a: a,
+    2: lambda a: a[:, ::-1],
+    3: lambda a: a[::-1, ::-1],
+    4: lambda a: a[::-1],
+    5: lambda a: a.swapaxes(0, 1),
+    6: lambda a: np.rot90(a),
+    7: lambda a: a[::-1, ::-1].swapaxes(0, 1),
+    8: lambda a: np.rot90(a, -1),
+}
+
+
+def pixels(data, **options):
+    image = decode(data, Decoding(**options))
+    assert image.mode == "RGB"
+    return np.asarray(image).astype(int)
+
+
+def oriented(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    return exif
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_any_lossless_file_gives_the_upright_picture_on_white(seed):
+    rng = np.random.default_rng(seed)
+    kind, orientation = rng.choice(["PNG", "TIFF", "WEBP"]), int(rng.integers(1, 9))
+    channels = int(rng.choice([3, 4] if kind == "WEBP" else [1, 2, 3, 4]))
+    values = rng.integers(0, 256, (*rng.integers(1, 30, 2), channels), dtype=np.uint8)
+    opacity = values[..., -1:] / 255 if channels in (2, 4) else 1
+    expected = np.broadcast_to(
+        values[..., : 1 if channels < 3 else 3] * opacity + 255 * (1 - opacity), (*values.shape[:2], 3)
+    )
+    stored = STORED[orientation](values[..., 0] if channels == 1 else values)
+    if channels == 1 and rng.random() < 0.7:
+        stored = stored.astype(np.uint16) * 257
+    data = encode(Image.fromarray(np.ascontiguousarray(stored)), kind, exif=oriented(orientation), lossless=True)
+    np.testing.assert_allclose(pixels(data), expected, atol=1)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "GIF", "BMP"])
+def test_a_damaged_file_gives_a_picture_or_an_error_and_never_a_crash(kind):
+    rng, whole = np.random.default_rng(0), encode(PHOTO, kind)
+    with pytest.raises(UnreadableImageError):
+        decode(whole[: len(whole) // 2], Decoding())
+    refused = 0
+    for _ in range(60):
+        data = bytearray(whole)
+        for at in rng.integers(0, 40, 2):
+            data[at] ^= 1 << rng.integers(8)
+        try:
+            assert decode(bytes(data), Decoding()).mode == "RGB"
+        except UnreadableImageError:
+            refused += 1
+    assert refused
+
+
+def linear_rgb_profile():
+    """sRGB's primaries with a gamma of 1, made by pointing its tone curves at an identity curve."""
+    profile = bytearray(ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes())
+    for tag in (b"rTRC", b"gTRC", b"bTRC"):
+        (start,) = struct.unpack_from(">I", profile, profile.index(tag) + 4)
+        profile[start : start + 12] = b"curv" + bytes(8)
+    return bytes(profile)
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "P"])
+def test_an_embedded_profile_is_applied(mode):
+    linear = np.array([64, 128, 200]) / 255
+    image = Image.new("RGB", (4, 4), (64, 128, 200))
+    data = encode(image.quantize() if mode == "P" else image.convert(mode), icc_profile=linear_rgb_profile())
+    np.testing.assert_allclose(pixels(data)[0, 0], 255 * (1.055 * linear ** (1 / 2.4) - 0.055), atol=1.5)
+
+
+def test_a_damaged_profile_is_ignored():
+    np.testing.assert_array_equal(pixels(encode(PHOTO, icc_profile=b"nonsense")), PHOTO)
+
+
+def test_cmyk_and_a_transparent_palette_entry():
+    np.testing.assert_allclose(
+        pixels(encode(Image.new("CMYK", (8, 8), (255, 0, 0, 0)), "JPEG"))[0, 0], [0, 255, 255], atol=2
+    )
+    assert (pixels(encode(Image.new("P", (4, 4), 0), transparency=0)) == 255).all()
+
+
+def test_heic_is_read_upright_or_names_its_extra(monkeypatch):
+    pytest.importorskip("pillow_heif").register_heif_opener()
+    data = encode(
+        PHOTO.transpose(Image.Transpose.ROTATE_90), "HEIF", exif=oriented(6).tobytes(), quality=100, chroma=444
+    )
+    assert np.abs(pixels(data) - PHOTO).mean() < 2
+    decoding._heic_formats.cache_clear()
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(UnreadableImageError, match="pip install pillow-heif"):
+        decode(data, Decoding())
+
+
+def deep(image, depth):
+    return (np.asarray(image) * ((2**depth - 1) / 255)).round().astype(np.uint16)
+
+
+def deep_png(image, depth):
+    rows = [row.astype(">u2").tobytes() for row in deep(image, depth)]
+    return png_bytes(*image.size, 16, {"L": 0, "RGB": 2, "RGBA": 6}[image.mode], rows)
+
+
+@pytest.mark.parametrize("depth", [10, 12, 14, 16])
+@pytest.mark.parametrize("mode", ["L", "RGB", "RGBA"])
+def test_deep_images_lose_nothing(depth, mode):
+    image = PHOTO.convert(mode)
+    np.testing.assert_array_equal(pixels(deep_png(image, depth), bit_depth=depth), image.convert("RGB"))
+
+
+@pytest.mark.parametrize("order", "<>")
+def test_deep_colour_tiff_in_either_byte_order(order):
+    body = deep(PHOTO, 12).astype(f"{order}u2").tobytes()
+    tags = {256: PHOTO.width, 257: PHOTO.height, 258: 16, 262: 2, 273: 8, 277: 3, 279: len(body)}
+    directory = b"".join(struct.pack(f"{order}HHII", tag, 4, 1, value) for tag, value in tags.items())
+    header = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HI", 42, 8 + len(body))
+    data = header + body + struct.pack(f"{order}H", len(tags)) + directory + bytes(4)
+    np.testing.assert_array_equal(pixels(data, bit_depth=12), PHOTO)
+
+
+def test_a_data_sets_bit_depth_is_found_once_and_keeps_dark_images_dark(task):
+    for path in write_classes(Path("deep"), {"red": 15, "blue": 15}, 0).glob("*/*.png"):
+        path.write_bytes(deep_png(Image.open(path), 12))
+    assert "12-bit" in ok(*task.finetune, "--data", "deep").err
+    assert rlle.info()["preprocessing"]["bit_depth"] == 12
+    dark = PHOTO.point(lambda value: value // 5)
+    Path("dark16.png").write_bytes(deep_png(dark, 12))
+    dark.save("dark8.png")
+    first, second = ok("score", "dark16.png", "dark8.png").rows
+    assert first["total"] == pytest.approx(second["total"], rel=1e-4)
+    Path("full.png").write_bytes(deep_png(PHOTO, 16))
+    assert ok("score", "full.png", "full.png").err.count("above 4095") == 1
+
+
+def test_a_model_that_met_no_deep_image_asks_for_the_depth(model):
+    Path("deep.png").write_bytes(deep_png(PHOTO, 12))
+    PHOTO.save("plain.png")
+    assert "--bit-depth" in ok("score", "deep.png", "--model", model).err
+    first, second = ok("score", "deep.png", "plain.png", "--model", model, "--bit-depth", 12).rows
+    assert first["total"] == pytest.approx(second["total"], rel=1e-4)
+
+
+@pytest.mark.parametrize(("value", "message"), [(np.nan, "NaN"), (-1.0, "negative")])
+def test_floats_that_are_no_brightness_are_refused(value, message):
+    with pytest.raises(UnreadableImageError, match=message):
+        pixels(encode(Image.fromarray(np.array([[0.5, value]], np.float32)), "TIFF"))
+
+
+@pytest.mark.parametrize("side", [18_000, 100_000])
+def test_too_many_pixels_are_refused_from_the_header(side):
+    with pytest.raises(UnreadableImageError, match="300 megapixels"):
+        pixels(png_bytes(side, side, 8, 0, [b""]))
+
+
+def test_a_200_megapixel_photo_is_read_at_reduced_size():
+    data = bytearray(encode(Image.new("L", (16, 16), 128), "JPEG"))
+    frame = data.index(b"\xff\xc0")
+    data[frame + 5 : frame + 9] = struct.pack(">HH", 12_240, 16_320)
+    assert decode(bytes(data), Decoding(least_side=448)).size == (2040, 1530)
+
+
+def test_reduced_decoding_stays_within_a_grey_level():
+    preprocessing = Preprocessing(size=(56, 56), resize=64, interpolation="bicubic", mean=(0, 0, 0), std=(1, 1, 1))
+    data = encode(picture(COLOURS["red"], np.random.default_rng(0), (1200, 800)), "JPEG")
+    reduced, full = decode(data, preprocessing.decoding()), decode(data, Decoding())
+    assert reduced.size == (300, 200)
+    assert np.abs(preprocessing.crop(reduced).astype(int) - preprocessing.crop(full)).mean() < 1
+
+
+@pytest.mark.parametrize("size", [(301, 240), (97, 411), (20, 13), (1, 1), (900, 40)])
+def test_cropping_equals_torchvisions_resize_then_crop(size):
+    image = picture(COLOURS["green"], np.random.default_rng(1), size)
+    preprocessing = Preprocessing(size=(56, 56), resize=64, interpolation="bilinear", mean=(0, 0, 0), std=(1, 1, 1))
+    expected = transforms.CenterCrop(56)(transforms.Resize(64)(image))
+    np.testing.assert_allclose(preprocessing.crop(image), expected, atol=1)
+
+
+@pytest.mark.skipif(not (SHARED / "tools").is_dir(), reason="needs the benchmark data's everyday image generator")
+def test_everyday_files_are_each_read_right(model):
+    photo = min((SHARED / "data/objects").glob("*.jpg"))
+    subprocess.run([sys.executable, SHARED / "tools/make_ordinary_images.py", photo, "out"], check=True)
+    manifest = json.loads(Path("out/manifest.json").read_text())
+    rows = run("score", "out/images", "--model", model, expect=3).rows
+    assert sorted((row["path"], bool(row["error"])) for row in rows) == sorted(
+        (f"out/{entry['file']}", entry["expect"] == "error") for entry in manifest if entry["expect"] != "ignored"
+    )
+    for entry in manifest:
+        if entry["expect"] == "same":
+            (item,) = open_source(f"out/{entry['file']}")
+            difference = np.asarray(item.open(Decoding())).astype(int) - Image.open(f"out/{entry['twin']}")
+            assert np.abs(difference).mean() <= entry["tolerance"], entry["file"]

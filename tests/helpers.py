@@ -1,0 +1,174 @@
+"""Made-up images, a tiny backbone, a loopback server and a way to run the command line."""
+
+import contextlib
+import io
+import json
+import struct
+import sys
+import threading
+import zlib
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import numpy as np
+import timm
+import torch
+from PIL import Image
+
+from rlle.cli.main import main
+
+TINY = "timm:test_resnet"
+SIDE = 32
+COLOURS = {"blue": (50, 70, 190), "green": (60, 170, 70), "red": (190, 60, 50)}
+COMMAND = [sys.executable, "-m", "rlle"]
+
+
+def picture(colour, rng, size=(48, 40)):
+    """A noisy patch of colour: easy to classify, and never the same twice."""
+    blotches = Image.fromarray(rng.integers(0, 80, (5, 6, 3), dtype=np.uint8)).resize(size, Image.Resampling.BICUBIC)
+    pixels = np.array(colour) + np.asarray(blotches) - 40 + rng.normal(0, 6, (size[1], size[0], 3))
+    return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
+
+
+def strange_picture(rng):
+    """Hard-edged blocks of pure colours, unlike any class."""
+    blocks = rng.integers(0, 2, (6, 6, 3), dtype=np.uint8) * 255
+    return Image.fromarray(blocks).resize((48, 48), Image.Resampling.NEAREST)
+
+
+def write_classes(root, counts, seed):
+    rng = np.random.default_rng(seed)
+    for name, count in counts.items():
+        (root / name).mkdir(parents=True, exist_ok=True)
+        for number in range(count):
+            picture(COLOURS.get(name, (128, 128, 128)), rng).save(root / name / f"{number:03}.png")
+    return root
+
+
+def write_strange(root, count, seed):
+    rng = np.random.default_rng(seed)
+    root.mkdir(parents=True)
+    for number in range(count):
+        strange_picture(rng).save(root / f"{number:03}.png")
+    return root
+
+
+def encode(image, kind="PNG", **options):
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+def png_bytes(width, height, depth, colour_type, rows):
+    """Write a PNG by hand, for the kinds that Pillow can't save."""
+
+    def chunk(kind, body):
+        return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+
+    header = struct.pack(">IIBBBBB", width, height, depth, colour_type, 0, 0, 0)
+    body = zlib.compress(b"".join(b"\0" + row for row in rows))
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", body) + chunk(b"IEND", b"")
+
+
+def enliven(network, side=SIDE):
+    """Give a new network non-zero weights and real BatchNorm statistics, so that mistakes show."""
+    with torch.no_grad():
+        for parameter in network.parameters():
+            if not parameter.any():
+                parameter.normal_(0, 0.1)
+        for module in network.modules():
+            if isinstance(module, torch.nn.modules.batchnorm._BatchNorm):
+                module.momentum = None
+        network.train()(torch.randn(8, 3, side, side) + torch.randn(8, 3, 1, 1))
+    return network.eval()
+
+
+def tiny_network(classes=3, seed=0):
+    torch.manual_seed(seed)
+    return enliven(timm.create_model("test_resnet", num_classes=classes))
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    @property
+    def rows(self):
+        return [json.loads(line) for line in self.out.splitlines()]
+
+    @property
+    def error(self):
+        """The one error message of a refused command."""
+        assert (self.code, self.out) == (2, ""), self.err
+        (line,) = [line for line in self.err.splitlines() if line.startswith("error: ")]
+        assert "Traceback" not in self.err
+        return line
+
+
+class _Stream(io.StringIO):
+    terminal = False
+
+    def isatty(self):
+        return self.terminal
+
+
+def run(*words, stdin=b"", terminal=False, expect=None):
+    """Run the real command line in this process."""
+    out, err, before = _Stream(), _Stream(), sys.stdin
+    out.terminal = terminal
+    sys.stdin = io.TextIOWrapper(io.BytesIO(stdin))
+    try:
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+            code = main([str(word) for word in words])
+    finally:
+        sys.stdin = before
+    assert expect is None or code == expect, err.getvalue()
+    return Result(code, out.getvalue(), err.getvalue())
+
+
+def ok(*words, **options):
+    return run(*words, "--debug", expect=0, **options)
+
+
+def tensors_of(path):
+    from safetensors.torch import load
+
+    return load(Path(path).read_bytes())
+
+
+@contextlib.contextmanager
+def serving(respond):
+    """Serve on loopback. `respond(handler)` answers each request; the server lists their paths in `requests`."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            server.requests.append(self.path)
+            respond(self)
+
+        do_HEAD = do_GET
+
+        def reply(self, body, status=200, length=None, headers=()):
+            self.send_response(status)
+            for name, value in (("Content-Length", len(body) if length is None else length), *headers):
+                self.send_header(name, str(value))
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body)
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.requests, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()

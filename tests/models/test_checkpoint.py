@@ -1,0 +1,126 @@
+import json
+import shutil
+import socket
+import struct
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ok, run, tensors_of
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+import rlle
+
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1"
+
+
+def rewritten(model, change):
+    with safe_open(model, "pt") as handle:
+        metadata = json.loads(handle.metadata()["rlle"])
+    tensors = tensors_of(model)
+    change(metadata, tensors)
+    save_file(tensors, "rlle.safetensors", {"rlle": json.dumps(metadata)})
+
+
+def test_a_copy_scores_the_same_with_no_network_and_an_empty_cache(task, model, request, monkeypatch):
+    expected = ok("score", task.test, "--model", model).rows
+    shutil.copy(model, "rlle.safetensors")
+    cache = request.getfixturevalue("empty_cache")
+    monkeypatch.setattr(socket, "socket", lambda *_, **__: pytest.fail("opened a socket"))
+    assert ok("score", task.test).rows == expected
+    assert not cache.exists()
+
+
+def test_the_format_1_fixture_still_opens_and_scores_alike(monkeypatch):
+    monkeypatch.chdir(FIXTURES)
+    expected = [json.loads(line) for line in Path("scores.jsonl").read_text().splitlines()]
+    rows = ok("score", "images", "--model", "model.safetensors").rows
+    assert {row["verdict"] for row in expected} == {"ok", "ambiguous", "unknown"}
+    for row, old in zip(rows, expected, strict=True):
+        for field in old:
+            assert row[field] == (pytest.approx(old[field], rel=5e-3) if isinstance(old[field], float) else old[field])
+    described = ok("info", "model.safetensors", "--json").json
+    assert described | json.loads(Path("info.json").read_text()) == described
+
+
+def test_it_keeps_each_calibration_images_scores_and_class(task):
+    ok(*task.finetune, "--val", task.test)
+    stored, rows = tensors_of("rlle.safetensors"), ok("score", task.test).rows
+    for name in ("novelty", "total", "aleatoric", "epistemic"):
+        assert stored[f"calibration.{name}"].tolist() == pytest.approx([row[name] for row in rows], rel=1e-3)
+    assert [rlle.info()["classes"][index] for index in stored["calibration.predicted"]] == [r["label"] for r in rows]
+
+
+def test_a_replaced_checkpoint_is_kept(task, model):
+    shutil.copy(model, "rlle.safetensors")
+    ok("attach", *task.backbone)
+    assert Path("rlle.safetensors.bak").read_bytes() == model.read_bytes()
+    assert sorted(path.name for path in Path().iterdir()) == ["rlle.safetensors", "rlle.safetensors.bak"]
+
+
+def test_a_module_from_an_own_loop_is_saved_without_the_stale_calibration(model):
+    classifier, inputs = rlle.load(model), torch.randn(2, 3, 32, 32)
+    with torch.no_grad():
+        classifier.heads.weight.mul_(2)
+    rlle.save(classifier)
+    assert torch.equal(rlle.load()(inputs), classifier(inputs))
+    assert rlle.info()["calibration"] is None
+
+
+def test_loading_leaves_the_callers_random_numbers_alone(model):
+    state = torch.get_rng_state()
+    rlle.load(model)
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def architecture(metadata):
+    return metadata["members"][0]["architecture"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda m, _: m.update(format=2, members="anything"), "format 2, and this rlle reads up to format 1"),
+        (lambda m, _: m.update(novelty="future"), "Upgrade rlle"),
+        (lambda m, _: m.update(members=m["members"] * 2), "Upgrade rlle"),
+        (lambda m, _: m.pop("classes"), "missing or wrong 'classes'"),
+        (lambda m, _: m["classes"].pop(), "heads don't match"),
+        (lambda _, t: t.pop("calibration.novelty"), "it has no 'novelty'"),
+        (lambda _, t: t.pop("members.0.backbone.bn1.bias"), "1 missing"),
+        (lambda m, _: architecture(m).update(library="os"), "missing or wrong"),
+        (lambda m, _: architecture(m).update(name="local-dir:elsewhere"), "no architecture"),
+        (lambda m, _: architecture(m)["arguments"].update(checkpoint_path="other.pt"), "would read other files"),
+        (lambda m, _: architecture(m)["arguments"].update(pretrained=True), "would read other files"),
+        (
+            lambda m, _: architecture(m).update(
+                library="torchvision", name="resnet18", arguments={"weights": "DEFAULT"}
+            ),
+            "can't build",
+        ),
+    ],
+)
+def test_a_checkpoint_that_is_newer_damaged_or_meddled_with_is_refused(task, model, change, message):
+    rewritten(model, change)
+    assert message in run("score", task.test).error
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (lambda whole: whole[: len(whole) // 2], "cut short"),
+        (lambda whole: whole[:100], "cut short"),
+        (lambda _: b"", "not an rlle checkpoint"),
+        (lambda _: b"just some notes\n", "not an rlle checkpoint"),
+        (lambda _: struct.pack("<Q", 1 << 30) + b"{}", "over the limit of 32 MiB"),
+    ],
+)
+def test_a_file_that_is_no_whole_checkpoint_is_refused(task, model, content, message):
+    Path("rlle.safetensors").write_bytes(content(model.read_bytes()))
+    for command in (
+        ["info"],
+        ["score", task.test],
+        ["evaluate", "--data", task.test],
+        ["finetune", "--data", task.test],
+    ):
+        assert message in run(*command).error

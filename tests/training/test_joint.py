@@ -1,0 +1,152 @@
+import json
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import COMMAND, ok, run, tensors_of
+
+from rlle.data.augmentation import augment
+from rlle.training import joint, resuming
+
+BACKBONE = "members.0.backbone."
+
+
+@pytest.fixture
+def command(task):
+    return [*task.finetune, "--mode", "joint", "--epochs", 2, "--device", "cpu", "--precision", "fp32"]
+
+
+def interrupt_at(monkeypatch, step):
+    calls = iter(range(10**6))
+
+    def failing(*arguments):
+        if next(calls) == step:
+            raise KeyboardInterrupt
+        return augment(*arguments)
+
+    monkeypatch.setattr(joint, "augment", failing)
+
+
+def test_weights_move_at_their_own_rates_and_statistics_stay_frozen(task, command):
+    ok(*command, "--backbone-lr", 1e-6)
+    ok(*task.finetune, "-o", "heads.safetensors")
+    before, after = tensors_of("heads.safetensors"), tensors_of("rlle.safetensors")
+    moved = {name: (after[name] - before[name]).abs().max().item() for name in before if "members" in name}
+    assert all(distance == 0 for name, distance in moved.items() if "running_" in name)
+    # Adam moves a weight by about the learning rate per step at most, and there are 10 steps.
+    assert 1e-6 < moved[BACKBONE + "conv1.0.weight"] < 1e-5
+    assert 1e-3 < moved["members.0.heads.weight"] < 1e-2
+
+
+def test_calibration_uses_the_finetuned_backbone(task, command):
+    ok(*command, "--backbone-lr", 1e-3, "--val", task.test)
+    stored = tensors_of("rlle.safetensors")["calibration.epistemic"].tolist()
+    assert [row["epistemic"] for row in ok("score", task.test).rows] == pytest.approx(stored, rel=1e-3)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_mixed_precision_learns_and_saves_float32(task, command, precision):
+    report = ok(*command, "--precision", precision, "--epochs", 1, "--head-lr", 0.01).json
+    assert report["calibration"]["accuracy"] > 0.9
+    assert tensors_of("rlle.safetensors")[BACKBONE + "conv1.0.weight"].dtype == torch.float32
+
+
+def test_an_interrupted_run_resumes_to_the_same_file(command, monkeypatch):
+    ok(*command, "-o", "unbroken.safetensors")
+    with monkeypatch.context() as patch:
+        interrupt_at(patch, 4)
+        stopped = run(*command, expect=130)
+    assert "Stopped after step 4" in stopped.err
+    assert not Path("rlle.safetensors").exists()
+
+    assert "differs in seed" in run(*command, "--resume", "--seed", 1).error
+    resumed = ok(*command, "--resume")
+    assert "Finetuning the backbone: 6 steps" in resumed.err
+    assert Path("rlle.safetensors").read_bytes() == Path("unbroken.safetensors").read_bytes()
+    assert not Path("rlle.safetensors.resume").exists()
+
+
+def test_a_run_without_resume_sets_the_unfinished_one_aside(command, monkeypatch):
+    interrupt_at(monkeypatch, 2)
+    run(*command, expect=130)
+    unfinished = Path("rlle.safetensors.resume").read_bytes()
+    assert "Starting afresh" in ok(*command).err
+    assert Path("rlle.safetensors.resume.bak").read_bytes() == unfinished
+
+
+def test_a_damaged_snapshot_is_refused(command):
+    Path("rlle.safetensors.resume").write_bytes(b"junk")
+    assert "damaged" in run(*command, "--resume").error
+
+
+@pytest.mark.parametrize(("stop", "code"), [(signal.SIGKILL, -9), (signal.SIGTERM, 143)])
+def test_a_killed_process_keeps_the_old_model_and_resumes(command, model, stop, code):
+    command = [*command, "--epochs", 6]
+    ok(*command, "-o", "unbroken.safetensors")
+    Path("rlle.safetensors").write_bytes(model.read_bytes())
+    script = (
+        f"import sys, {resuming.__name__} as r; r.SAVE_EVERY_SECONDS = 0; "
+        "from rlle.cli.main import main; sys.exit(main())"
+    )
+    with subprocess.Popen([COMMAND[0], "-c", script, *map(str, command)], stderr=subprocess.DEVNULL) as process:
+        while not Path("rlle.safetensors.resume").exists():
+            assert process.poll() is None
+            time.sleep(0.005)
+        process.send_signal(stop)
+    assert process.returncode == code
+    assert Path("rlle.safetensors").read_bytes() == model.read_bytes()
+    assert "Resuming after step" in ok(*command, "--resume").err
+    assert Path("rlle.safetensors").read_bytes() == Path("unbroken.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("flags", [["--head-lr", 1e6, "--mode", "heads"], ["--backbone-lr", 100]])
+def test_divergence_stops_with_advice(command, flags):
+    result = run(*command, *flags, expect=4)
+    assert "diverged" in result.err and "Lower" in result.err
+    assert not list(Path().iterdir())
+
+
+def test_augmentation_reframes_each_image_and_mirrors_only_on_request():
+    ramp = torch.linspace(0, 1, 32).expand(200, 3, 32, 32)
+    assert augment(ramp, "none") is ramp
+    for kind, share in (("crop", 0), ("crop-flip", 0.5)):
+        varied = augment(ramp, kind)
+        slope = varied[:, 0, 16, 20] - varied[:, 0, 16, 12]
+        assert (slope < 0).float().mean().item() == pytest.approx(share, abs=share / 4)
+        assert len(slope.unique()) > 150
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("precision", ["auto", "fp16", "fp32"])
+def test_gpu_finetuning_is_joint_by_default_and_scores_alike_on_the_cpu(task, precision):
+    result = ok(*task.finetune, "--head-steps", 600, "--head-lr", 0.01, "--precision", precision)
+    assert result.json["environment"]["device"] == "cuda"
+    assert result.json["model"]["training"]["settings"]["mode"] == "joint"
+    start, end = tensors_of(task.weights), tensors_of("rlle.safetensors")
+    assert not torch.equal(start["conv1.0.weight"], end[BACKBONE + "conv1.0.weight"])
+    assert torch.equal(start["bn1.running_mean"], end[BACKBONE + "bn1.running_mean"])
+    report = json.loads(ok("evaluate", "--data", task.test, "--ood", task.strange).out)
+    assert report["in_distribution"]["accuracy"] > 0.9
+    assert report["ood"]["strange"]["scores"]["epistemic"]["auroc"] > 0.9
+    on_gpu, on_cpu = (ok("score", task.test, "--device", device).rows for device in ("cuda", "cpu"))
+    assert [row["label"] for row in on_gpu] == [row["label"] for row in on_cpu]
+
+
+@pytest.mark.cuda
+def test_gpu_heads_mode_matches_the_cpu(task, model):
+    ok(*task.finetune, "--mode", "heads", "--head-steps", 600, "--head-lr", 0.01, "--precision", "fp32")
+    on_gpu, on_cpu = (ok("score", task.test, "--model", path).rows for path in ("rlle.safetensors", model))
+    assert [row["confidence"] for row in on_gpu] == pytest.approx([row["confidence"] for row in on_cpu], abs=0.02)
+
+
+@pytest.mark.cuda
+def test_gpu_run_resumes_with_its_loss_scale(task, monkeypatch):
+    command = [*task.finetune, "--precision", "fp16", "--head-lr", 0.01]
+    interrupt_at(monkeypatch, 4)
+    run(*command, expect=130)
+    resumed = ok(*command, "--resume")
+    assert "Resuming after step 4" in resumed.err
+    assert resumed.json["calibration"]["accuracy"] > 0.9

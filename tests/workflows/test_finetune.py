@@ -1,0 +1,148 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import COLOURS, ok, run, tensors_of, write_classes
+
+import rlle
+
+HEADS = "members.0.heads.weight"
+
+
+def mean(rows, field):
+    return sum(row[field] for row in rows) / len(rows)
+
+
+def test_the_report_is_piped_or_saved_and_the_summary_goes_to_standard_error(task):
+    piped = ok(*task.finetune)
+    assert "Using --mode heads" in piped.err and "Held out    27 images" in piped.err
+    training = piped.json["model"]["training"]
+    assert (training["images"], training["settings"]["repulsion_weight"]) == (153, 1 / 153)
+    assert piped.json["model"] == rlle.info()
+    assert ok(*task.finetune, "--report", "report.json").out == ""
+    assert json.loads(Path("report.json").read_text())["calibration"] == piped.json["calibration"]
+
+
+def test_repulsion_raises_disagreement_on_strange_images_more_than_on_familiar_ones(task, model):
+    ok(*task.finetune, "--head-steps", 600, "--head-lr", 0.01, "--method", "lle")
+    ratios = []
+    for path in (model, "rlle.safetensors"):
+        strange, familiar = (ok("score", source, "--model", path).rows for source in (task.strange, task.test))
+        ratios.append(mean(strange, "epistemic") / mean(familiar, "epistemic"))
+    assert ratios[0] > 2 * ratios[1]
+
+
+def test_rlle_spreads_the_weights(task):
+    spreads = []
+    for method in ("rlle", "lle"):
+        ok(*task.finetune, "--method", method)
+        spreads.append(tensors_of("rlle.safetensors")[HEADS].std(0).mean())
+    assert spreads[0] > 1.2 * spreads[1]
+
+
+@pytest.mark.parametrize("flags", [["--method", "map"], ["--heads", 1]])
+def test_one_head_takes_its_novelty_from_the_entropy(task, flags):
+    assert ok(*task.finetune, *flags).json["model"]["heads"] == 1
+    assert all(row["epistemic"] == 0 and row["novelty"] == row["total"] > 0 for row in ok("score", task.test).rows)
+
+
+def test_several_repulsion_sources_at_once(task):
+    sources = [f"--repulsion={name}" for name in ("patches:2", "generated", "noise", "train")]
+    used = ok(*task.finetune, *sources, "--repulsion-images", 20, "--heads", 2).json["model"]["training"]["repulsion"]
+    assert used == dict.fromkeys([str(task.repulsion), "patches:2", "generated", "noise", "train"], 20)
+
+
+def test_the_seed_decides_the_model(task):
+    for name, seed in (("a", 1), ("b", 1), ("c", 2)):
+        ok(*task.finetune, "--seed", seed, "-o", name)
+        torch.rand(1)
+    assert Path("a").read_bytes() == Path("b").read_bytes()
+    assert not torch.equal(tensors_of("a")[HEADS], tensors_of("c")[HEADS])
+
+
+def test_without_data_it_says_that_it_uses_digits_and_so_does_score(task):
+    result = ok("finetune", *task.backbone, "--head-steps", 10, "--repulsion-images", 8)
+    assert "built-in digits" in result.err
+    assert result.json["model"]["classes"] == list("0123456789")
+    assert list(result.json["model"]["training"]["repulsion"]) == ["generated", "patches:4"]
+    assert "rlle finetune --backbone timm:test_resnet --data FOLDER" in ok("score", task.strange).err
+
+
+def test_it_continues_the_default_checkpoint_with_its_heads(task, monkeypatch):
+    monkeypatch.setenv("RLLE_MODEL", "mine.safetensors")
+    ok(*task.finetune, "--heads", 4)
+    before = tensors_of("mine.safetensors")[HEADS]
+    again = ["finetune", "--data", task.train, "--method", "lle", "--epochs", 1, "--head-lr", 1e-6]
+    result = ok(*again)
+    assert "Continuing mine.safetensors" in result.err and "--val" not in result.err
+    torch.testing.assert_close(tensors_of("mine.safetensors")[HEADS], before, atol=1e-5, rtol=0)
+    assert "--val" in ok(*again, "--seed", 1).err  # Another split holds out images that were trained on.
+
+
+def test_own_weights_bring_the_advice_to_use_val(task):
+    assert "--val" in ok(*task.finetune).err
+    result = ok(*task.finetune, "--val", task.test)
+    assert "--val" not in result.err
+    assert (result.json["model"]["training"]["images"], result.json["calibration"]["n"]) == (180, 36)
+
+
+def test_calibration_images_are_kept_apart_from_training_and_repulsion(task):
+    assert "also a training image" in run(*task.finetune, "--val", task.train).error
+    used = ok(*task.finetune, "--repulsion", task.train).json["model"]["training"]["repulsion"]
+    assert used[str(task.train)] == 153
+
+
+def test_a_classifiers_own_order_of_classes_is_kept(task):
+    Path("classes.txt").write_bytes("red\r\n blue \r\n\r\ngreen\r\n".encode("utf-16"))
+    result = ok(*task.finetune, "--classes", "classes.txt", "--head-lr", 0.01)
+    assert result.json["model"]["classes"] == ["red", "blue", "green"]
+    assert all(row["label"] == Path(row["path"]).parent.name for row in ok("score", task.test).rows)
+
+
+def test_thin_and_imbalanced_classes_train_with_a_warning(task):
+    result = ok(*task.finetune, "--data", write_classes(Path("d"), {"red": 45, "green": 2, "blue": 1}, 0))
+    assert "one or two images, and will be learnt poorly: blue, green" in result.err
+    assert "heavily imbalanced" in result.err
+    assert result.json["model"]["classes"] == list(COLOURS)
+
+
+def test_too_few_calibration_images_are_announced(task):
+    result = ok(*task.finetune, "--data", write_classes(Path("d"), {"red": 4, "blue": 4}, 0))
+    assert f"takes 19 calibration images, and this model has {result.json['calibration']['n']}." in result.err
+    assert result.json["calibration"]["novelty_threshold"] is None
+
+
+def test_unreadable_files_are_left_out_named_and_counted(task):
+    shutil.copytree(task.train, "d")
+    Path("d/red/broken.jpg").write_bytes(b"<html>")
+    result = run(*task.finetune, "--data", "d", expect=3)
+    assert "d/red/broken.jpg" in result.err
+    assert [entry["path"] for entry in result.json["unreadable"]] == ["d/red/broken.jpg"]
+    ok(*task.finetune, "-o", "clean")
+    assert torch.equal(tensors_of("clean")[HEADS], tensors_of("rlle.safetensors")[HEADS])
+    ok(*task.finetune, "--data", "d", "--skip-unreadable")
+
+
+@pytest.mark.parametrize("route", ["attach first", "own weights", "forced"])
+def test_unlabelled_images_give_verdicts_and_change_no_prediction(task, route):
+    Path("flat").mkdir()
+    for number, path in enumerate(sorted(task.train.glob("*/*.png"))):
+        shutil.copy(path, f"flat/{number}.png")
+    ok("attach", *task.backbone)
+    before = ok("score", task.test, task.strange).rows
+    start = [] if route == "attach first" else task.backbone
+    data = [task.train, "--unlabelled"] if route == "forced" else ["flat"]
+    ok("finetune", *start, "--data", *data, "--repulsion", task.repulsion, "--head-steps", 400, "--head-lr", 0.01)
+    after = ok("score", task.test, task.strange).rows
+    assert [row["label"] for row in after] == [row["label"] for row in before]
+    assert [row["confidence"] for row in after] == pytest.approx([row["confidence"] for row in before], abs=1e-5)
+    assert all(row["label_set"] is None for row in after)
+    assert [row["verdict"] for row in after[:36]].count("unknown") <= 5
+    assert [row["verdict"] for row in after[36:]].count("unknown") >= 16
+
+
+def test_training_without_labels_is_refused_where_predictions_would_change(task, model):
+    assert "needs labels" in run(*task.finetune, "--unlabelled", "--mode", "joint").error
+    assert "trained with labels" in run("finetune", "--model", model, "--data", task.strange).error

@@ -1,5 +1,6 @@
 """Failures that have a message for the user. Anything else is a bug."""
 
+import errno
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -44,6 +45,10 @@ def first_line(error: BaseException) -> str:
         return error.strerror
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".:")[:200] if lines else type(error).__name__
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def missing_extra(purpose: str, extra: str, package: str) -> InputError:

@@ -4,7 +4,7 @@ import typer
 
 import rlle
 from rlle.cli import options
-from rlle.cli.options import NETWORK, RUNNING, option, setting
+from rlle.cli.options import NETWORK, RUNNING, option, setting, switch
 from rlle.cli.results import finish_with_report
 from rlle.config import (
     HEAD_EPOCHS,
@@ -41,7 +41,7 @@ def finetune(
         float | None, setting("holdout", "Without --val, the share of --data kept for it.", "SHARE", _IMAGES)
     ] = None,
     unlabelled: Annotated[
-        bool, option("--unlabelled", help="Ignore labels, and keep the model's own predictions.", panel=_IMAGES)
+        bool, switch("--unlabelled", "Ignore labels, and keep the model's own predictions.", panel=_IMAGES)
     ] = False,
     repulsion: Annotated[
         list[str] | None,
@@ -97,7 +97,7 @@ def finetune(
     recipe: Annotated[
         str | None, option("--recipe", help="These settings as YAML. Flags beat it.", metavar="FILE")
     ] = None,
-    resume: Annotated[bool, option("--resume", help="Go on with an interrupted run of the same command.")] = False,
+    resume: Annotated[bool, switch("--resume", "Go on with an interrupted run of the same command.")] = False,
     output: options.CheckpointOutput = None,
     report: Annotated[str | None, setting("report", "Save the JSON report here instead of piping it.", "FILE")] = None,
     device: options.Device = None,

@@ -1,6 +1,5 @@
 """The `rlle` command, and the one place where a failure becomes a message and an exit code."""
 
-import errno
 import io
 import os
 import signal
@@ -15,8 +14,9 @@ import typer
 
 from rlle import __version__
 from rlle.cli import attach, demo, evaluate, finetune, info, score
+from rlle.cli.options import switch
 from rlle.cli.terminal import reporting, say
-from rlle.errors import InputError, RlleError, first_line
+from rlle.errors import InputError, RlleError, first_line, is_disk_full
 
 _INTERRUPTED, _TERMINATED = 130, 143
 
@@ -28,14 +28,14 @@ for command in (finetune.finetune, evaluate.evaluate, score.score, attach.attach
 @app.callback(invoke_without_command=True)
 def root(
     context: typer.Context,
-    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
-    debug: Annotated[bool, typer.Option("--debug", help="Show a failure's traceback. Goes anywhere.")] = False,
+    version: Annotated[bool, switch("--version", "Print the version.")] = False,
+    debug: Annotated[bool, switch("--debug", "Show a failure's traceback. Goes anywhere.")] = False,
 ) -> None:
     """Teach a pretrained image classifier to say "I don't know".
 
     \b
     rlle finetune --backbone resnet18 --data photos/   # one subfolder per class
-    rlle score new-photos/                             # label, uncertainty, verdict
+    rlle score new-photos/                             # a verdict for each image
     """
     if version or not context.invoked_subcommand:
         print(f"rlle {__version__}" if version else context.get_help())
@@ -99,8 +99,7 @@ def _explain(error: Exception) -> RlleError:
         return RlleError("Out of memory. Lower --batch-size or --image-size, or finetune with --mode heads.")
     if isinstance(error, OSError) and error.errno:
         place = f" ({error.filename})" if error.filename else ""
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        advice = " Free some space, or choose another disk with -o or RLLE_CACHE." if full else ""
+        advice = " Free some space, or choose another disk with -o or RLLE_CACHE." if is_disk_full(error) else ""
         return RlleError(f"{first_line(error)}{place}.{advice}")
     return RlleError(f"{type(error).__name__}: {first_line(error)}. This may be a bug: --debug shows where.")
 

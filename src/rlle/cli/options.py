@@ -14,6 +14,10 @@ def option(*names: str, help: str, metavar: str | None = None, panel: str | None
     return typer.Option(*names, help=help, metavar=metavar, rich_help_panel=panel, show_default=default or False)
 
 
+def switch(name: str, help: str, panel: str | None = None) -> Any:
+    return option(name, help=help, metavar=" ", panel=panel)  # A blank, or the help would suggest a value.
+
+
 def setting(name: str, help: str, metavar: str | None = None, panel: str | None = None, default: str = "") -> Any:
     """Declare the flag of one setting. Its help shows the setting's own default."""
     value = FinetuneSettings.model_fields[name].default
@@ -50,7 +54,7 @@ BatchSize = Annotated[
 ]
 Workers = Annotated[int | None, setting("workers", "Threads that decode images.", "N", RUNNING, "by the cores")]
 SkipUnreadable = Annotated[
-    bool, option("--skip-unreadable", help="Exit with 0, not 3, when some files can't be read.", panel=RUNNING)
+    bool, switch("--skip-unreadable", "Exit with 0, not 3, when some files can't be read.", panel=RUNNING)
 ]
 
 FalseAlarm = Annotated[

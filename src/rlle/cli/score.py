@@ -64,19 +64,22 @@ def score(
     )
     layout = Layout(rlle.info(model)["classes"], bool(top_k), on_terminal and wants_colour(sys.stdout))
     unreadable = 0
-    # Without -o, the rows may end up on the terminal, through a pipe too, and a bar would tear them.
-    quiet = listening(None) if not output and sys.stderr.isatty() else nullcontext()
-    with quiet, closing(rows), _destination(output) as stream:
-        write = WRITERS[format](stream, layout)
+    with nullcontext() if output or _bar_fits() else listening(None), closing(rows), _destination(output) as stream:
+        write = None
         for row in rows:
+            write = write or WRITERS[format](stream, layout)  # No header before the input has proved usable.
             write(row)
-            if not output:
-                stream.flush()
+            stream.flush()
             if row.error:
                 unreadable += 1
                 if not (on_terminal and format == "table"):
                     say("warning", f"Can't read {row.path}: {row.error}.")
     finish(unreadable, skip_unreadable)
+
+
+def _bar_fits() -> bool:
+    """A bar would tear rows that reach the same terminal, as they may through a pipe."""
+    return not sys.stderr.isatty() or (sys.stdout.seekable() and not sys.stdout.isatty())
 
 
 @contextmanager
@@ -85,7 +88,7 @@ def _destination(output: str | None) -> Iterator[TextIO]:
         yield sys.stdout
         return
     with atomic_write(Path(output)) as file:
-        text = io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="", write_through=True)
+        text = io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="")
         try:
             yield text
         finally:

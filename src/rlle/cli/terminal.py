@@ -1,6 +1,7 @@
 """Notes, warnings, errors and progress, on standard error. Off a terminal they are plain lines."""
 
 import logging
+import os
 import sys
 import time
 from collections.abc import Iterator
@@ -17,7 +18,15 @@ _STYLES = {"error": "bold red", "warning": "bold yellow", "note": "cyan"}
 _SECONDS_BETWEEN_LINES = 15.0
 _WIDTH_OFF_TERMINAL = 120
 
-_errors = Console(stderr=True, highlight=False)
+
+class _ErrorConsole(Console):
+    def on_broken_pipe(self) -> None:
+        """That nobody reads the messages any more is no reason to throw a run away."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+
+
+_errors = _ErrorConsole(stderr=True, highlight=False)
 
 
 def say(kind: str, message: str) -> None:
@@ -44,7 +53,7 @@ class _Handler(logging.Handler):
 def reporting() -> Iterator[None]:
     """Show the library's messages and progress inside the block."""
     global _errors
-    _errors = Console(stderr=True, highlight=False)
+    _errors = _ErrorConsole(stderr=True, highlight=False)
     handler, level, propagate = _Handler(), log.level, log.propagate
     log.addHandler(handler)
     log.setLevel(logging.INFO)
@@ -78,7 +87,7 @@ def _lines(title: str, total: int | None, unit: str) -> Iterator[Advance]:
     done = 0
 
     def line(state: str) -> None:
-        print(f"{printable(title)}: {state}", file=sys.stderr, flush=True)
+        _errors.print(Text(f"{printable(title)}: {state}"), soft_wrap=True)
 
     def advance(amount: int) -> None:
         nonlocal done, reported

@@ -41,7 +41,8 @@ _OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" e
 if Image.MAX_IMAGE_PIXELS is not None:
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 # What matters of these ends up in the image's own error.
-warnings.filterwarnings("ignore", message=".*(EXIF|Truncated File Read|decompression bomb)", module=r"PIL\.")
+warnings.filterwarnings("ignore", module=r"PIL\.\w+ImagePlugin", category=UserWarning)
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 def looks_like_image(start: bytes) -> bool:

@@ -1,6 +1,5 @@
 """Files from Hugging Face, through its own client and cache."""
 
-import errno
 import os
 import re
 from collections.abc import Sequence
@@ -9,7 +8,7 @@ from pathlib import Path
 from huggingface_hub import constants, errors, get_session, hf_hub_download, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
-from rlle.errors import InputError, first_line
+from rlle.errors import InputError, first_line, is_disk_full
 from rlle.runtime.downloads import UnavailableError, download_path, download_policy, has_checksum, within_deadline
 from rlle.runtime.files import cache_folder
 
@@ -48,7 +47,7 @@ def hub_file(repository: str, names: Sequence[str], *, kind: str = "model") -> P
                 f"Hugging Face has no {kind} '{repository}'. Check the name, or set HF_TOKEN if it is private."
             ) from error
         except Exception as error:  # The client's HTTP library, and so its errors, vary with its version.
-            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EACCES, errno.EROFS):
+            if is_disk_full(error) or isinstance(error, PermissionError):
                 raise
             raise unavailable(first_line(error.__cause__ or error)) from error
         if not _is_sound(path):

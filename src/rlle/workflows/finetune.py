@@ -41,7 +41,7 @@ from rlle.runtime.files import check_outputs
 from rlle.training.resuming import snapshot_path
 from rlle.workflows.checks import require_images, warn_of_limits
 from rlle.workflows.fitting import fit
-from rlle.workflows.planning import decide_on_labels, merge_settings, resolve_settings
+from rlle.workflows.planning import DEFAULT_DATA, announce, decide_on_labels, merge_settings, resolve_settings
 from rlle.workflows.starting import starting_point
 from rlle.workflows.training_data import TrainingData, gather, labels_of, list_images
 
@@ -52,17 +52,19 @@ def finetune(*, recipe: PathLike | None = None, **options: Unpack[FinetuneOption
     The options are those of `rlle finetune`, with underscores for hyphens. They beat the YAML `recipe`.
     """
     started = time.monotonic()
-    settings = merge_settings(recipe, options)
-    output = model_path(settings.output)
-    check_outputs([output, settings.report], inputs=[recipe, settings.weights, settings.classes, settings.data])
-    compute = choose_compute(settings)
-    source = open_source(settings.data or "builtin:digits", "train")
-    samplers = {text: open_repulsion(text) for text in settings.repulsion or DEFAULT_REPULSION}
-    images, val_images = list_images(source, settings)
-    classes = decide_on_labels(settings, images, source.name)
-    settings = resolve_settings(settings.model_copy(update={"unlabelled": classes is None}), compute)
-
+    asked = merge_settings(recipe, options)
+    output = model_path(asked.output)
+    check_outputs([output, asked.report], inputs=[recipe, asked.weights, asked.classes, asked.data, asked.val])
+    check_outputs([asked.report], inputs=[model_path(asked.model)])
+    compute = choose_compute(asked)
+    source = open_source(asked.data or DEFAULT_DATA, "train")
+    samplers = {text: open_repulsion(text) for text in asked.repulsion or DEFAULT_REPULSION}
+    images, val_images = list_images(source, asked)
+    classes = decide_on_labels(asked, images, source.name)
+    settings = resolve_settings(asked, compute, unlabelled=classes is None)
     checkpoint = starting_point(settings, classes)
+    announce(asked, settings)
+
     classifier = checkpoint.classifier
     _settle_bit_depth(classifier, images, settings, compute)
     extractor = Extractor(classifier, compute)

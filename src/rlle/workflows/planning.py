@@ -14,6 +14,8 @@ from rlle.runtime.device import Compute
 from rlle.runtime.events import log
 from rlle.workflows.recipes import read_recipe
 
+DEFAULT_DATA = "builtin:digits"
+
 _BACKBONE_ONLY = ("backbone", "weights", "classes", "image_size", "mean", "std")
 
 
@@ -48,51 +50,52 @@ def decide_on_labels(settings: FinetuneSettings, images: list[Item], source: str
     return training_classes(images, source)
 
 
-def resolve_settings(settings: FinetuneSettings, compute: Compute) -> FinetuneSettings:
-    """Decide what the user left open, and say so."""
-    chosen: dict[str, Any] = {"output": str(model_path(settings.output))}
+def resolve_settings(settings: FinetuneSettings, compute: Compute, *, unlabelled: bool) -> FinetuneSettings:
+    """Decide what the user left open."""
+    model = None if settings.backbone else model_path(settings.model)
     heads = settings.heads
-    if not settings.backbone:
-        path = model_path(settings.model)
-        earlier = read_metadata(path).members[0].heads
-        heads = heads if "heads" in settings.model_fields_set or earlier == 1 else earlier
-        chosen["model"] = str(path)
-        log.info("Continuing %s.", path)
-    if not settings.data:
-        chosen["data"] = "builtin:digits"
+    if model and "heads" not in settings.model_fields_set and (earlier := read_metadata(model).members[0].heads) > 1:
+        heads = earlier
+    method = "map" if heads == 1 else settings.method
+    if unlabelled and settings.mode == "joint":
+        raise InputError("--mode joint needs labels: it would change the model's predictions. Use --mode heads.")
+    automatic = "heads" if unlabelled or compute.device.type == "cpu" else "joint"
+    mode = automatic if settings.mode == "auto" else settings.mode
+    return settings.model_copy(
+        update={
+            "model": model and str(model),
+            "data": settings.data or DEFAULT_DATA,
+            "unlabelled": unlabelled,
+            "method": method,
+            "heads": 1 if method == "map" else heads,
+            "repulsion": (settings.repulsion or DEFAULT_REPULSION) if method == "fs-rlle" else (),
+            "repulsion_images": settings.repulsion_images or REPULSION_IMAGES[mode],
+            "mode": mode,
+            "epochs": settings.epochs or (JOINT_EPOCHS if mode == "joint" else None),
+            "device": str(compute.device),
+            "precision": compute.precision,
+        }
+    )
+
+
+def announce(asked: FinetuneSettings, chosen: FinetuneSettings) -> None:
+    """Say what was decided for the user."""
+    if chosen.model:
+        log.info("Continuing %s.", chosen.model)
+    if not asked.data:
         log.warning(
             "No --data given, so this trains on the built-in digits, scikit-learn's handwritten 0 to 9. "
             "For your own images, add --data FOLDER, with one subfolder per class."
         )
-
-    method = "map" if heads == 1 else settings.method
-    if method != settings.method:
+    if chosen.method != asked.method:
         log.info("One head has nothing to disagree with: using --method map.")
-    elif method == "map" and heads != DEFAULT_HEADS:
-        log.info("--method map has one head, not %d.", heads)
-    if method != "fs-rlle" and settings.repulsion:
-        log.info("--method %s uses no repulsion images.", method)
-    chosen |= {
-        "method": method,
-        "heads": 1 if method == "map" else heads,
-        "repulsion": (settings.repulsion or DEFAULT_REPULSION) if method == "fs-rlle" else (),
-    }
-
-    mode = settings.mode
-    if settings.unlabelled:
-        if mode == "joint":
-            raise InputError("--mode joint needs labels: it would change the model's predictions. Use --mode heads.")
-        mode = "heads"
+    elif chosen.method == "map" and asked.heads not in (1, DEFAULT_HEADS):
+        log.info("--method map has one head, not %d.", asked.heads)
+    if asked.repulsion and not chosen.repulsion:
+        log.info("--method %s uses no repulsion images.", chosen.method)
+    if chosen.unlabelled:
         log.info("Training without labels, in --mode heads: the model's own predictions are the targets, and stay.")
-    elif mode == "auto":
-        mode = "heads" if compute.device.type == "cpu" else "joint"
-        meaning = "the backbone stays frozen" if mode == "heads" else "the backbone is finetuned too"
-        log.info("Using --mode %s on this %s: %s.", mode, "CPU" if mode == "heads" else "GPU", meaning)
-    chosen |= {
-        "mode": mode,
-        "epochs": settings.epochs or (JOINT_EPOCHS if mode == "joint" else None),
-        "repulsion_images": settings.repulsion_images or REPULSION_IMAGES[mode],
-        "device": str(compute.device),
-        "precision": compute.precision,
-    }
-    return settings.model_copy(update=chosen)
+    elif asked.mode == "auto" and chosen.mode == "heads":
+        log.info("Using --mode heads on this CPU: the backbone stays frozen.")
+    elif asked.mode == "auto":
+        log.info("Using --mode joint on this GPU: the backbone is finetuned too.")

@@ -14,7 +14,7 @@ from pathlib import Path
 from rlle.data.items import MAX_FILE_BYTES, BrokenItem, EncodedItem, check_size
 from rlle.data.sources.base import Split, is_hidden, is_image_name, split_named
 from rlle.data.sources.spool import SliceItem, Spool
-from rlle.errors import InputError, UnreadableImageError, first_line
+from rlle.errors import InputError, UnreadableImageError, first_line, is_disk_full
 from rlle.runtime.events import log
 
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
@@ -47,8 +47,8 @@ def read_members(path: str) -> Members:
     try:
         members = list(_zip_members(path) if path.lower().endswith(".zip") else _tar_members(path))
     except (*ARCHIVE_FAULTS, OSError) as error:
-        if isinstance(error, OSError) and error.errno and not error.filename:
-            raise  # The disk's fault, not the archive's.
+        if is_disk_full(error):
+            raise
         raise InputError(f"Can't read the archive {path}: {first_line(error)}. Copy it again.") from error
     return sorted(members, key=lambda member: member[0].split("/"))
 
@@ -119,9 +119,22 @@ def _tar_members(path: str) -> Iterator[tuple[str, EncodedItem]]:
             elif entry.isfile() and (item := _tar_item(archive, entry, f"{path}#{name}", Path(path), spool)):
                 files[name] = item
                 yield name, item
+        _check_end(archive, compressed=spool is not None)
     for name, target in links:
         broken = BrokenItem(f"{path}#{name}", None, "it is a link to something outside the archive")
         yield name, replace(files.get(target, broken), path=broken.path)
+
+
+def _check_end(archive: tarfile.TarFile, *, compressed: bool) -> None:
+    """tarfile takes a cut or a damaged header for the end, which would drop images in silence."""
+    file = archive.fileobj
+    if compressed:
+        while file.read(1 << 20):  # The decompressor verifies its checksum at the very end.
+            pass
+        return
+    file.seek(archive.offset)
+    if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+        raise tarfile.ReadError("it is cut short or damaged")
 
 
 def _tar_item(

@@ -11,7 +11,7 @@ import numpy as np
 from rlle.data.items import ArrayItem, Item
 from rlle.data.sources.archives import ARCHIVE_FAULTS
 from rlle.data.sources.base import Split, split_named
-from rlle.errors import InputError, first_line, listing
+from rlle.errors import InputError, first_line, is_disk_full, listing
 from rlle.runtime.events import log
 
 _CHANNELS = (1, 3, 4)
@@ -55,7 +55,9 @@ def npz_items(path: str, split: Split | None) -> list[Item]:
                 labels = _as_labels(_read(archive, label_key), len(images), names) if label_key else None
                 items.extend(array_items(f"{path}#{image_key}/", images, labels))
             return items
-    except (*ARCHIVE_FAULTS, ValueError, KeyError, PermissionError) as error:
+    except (*ARCHIVE_FAULTS, ValueError, KeyError, OSError) as error:
+        if is_disk_full(error):
+            raise
         raise InputError(f"Can't read {path}: {first_line(error)}. Save plain arrays with numpy.savez.") from error
 
 
@@ -94,7 +96,9 @@ def _as_images(array: np.ndarray, key: str) -> np.ndarray:
         # Plain 0..255 pixels are often saved in a wider type. Only the whole array can tell.
         low, high = array.min(), array.max()
         if low >= 0 and (2 if array.dtype.kind == "f" else -1) < high <= 255:
-            return array.astype(np.uint8)
+            with TemporaryFile() as file:
+                narrow = np.memmap(file, np.uint8, "w+", shape=array.shape)
+            return np.asarray(np.rint(array, out=narrow, casting="unsafe"))
     return array
 
 

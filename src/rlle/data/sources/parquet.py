@@ -9,7 +9,7 @@ from typing import Any
 from rlle.data.items import BrokenItem, FileItem, Item
 from rlle.data.sources.base import LABEL_COLUMNS, Split
 from rlle.data.sources.spool import SliceItem, Spool
-from rlle.errors import InputError, first_line, listing
+from rlle.errors import InputError, first_line, is_disk_full, listing
 
 _ROWS_AT_ONCE = 64
 # A new spool after this many bytes lets `score` free the old one.
@@ -37,8 +37,8 @@ def parquet_items(
                 label = _label(row.get(label_column), names)
                 yield _item(row[image_column], f"{shown or path}#{number}", label, Path(path).parent, spool)
     except (pyarrow.ArrowException, OSError) as error:
-        if isinstance(error, OSError) and error.errno and not isinstance(error, PermissionError):
-            raise  # The disk's fault, not the file's.
+        if is_disk_full(error):
+            raise
         raise InputError(f"Can't read the Parquet file {path}: {first_line(error)}. Copy it again.") from error
 
 

@@ -61,9 +61,9 @@ def test_labels_go_by_name(task, model):
     assert "doesn't know: Blue" in message and "Did you mean blue?" in message
 
 
-def test_an_accent_is_the_same_class_in_either_spelling(task):
-    write_classes(Path("a"), {unicodedata.normalize("NFD", "grisé"): 10, "red": 10}, 0)
-    write_classes(Path("b"), {unicodedata.normalize("NFC", "grisé"): 5}, 1)
+def test_a_name_is_the_same_class_however_its_accents_and_spaces_are_stored(task):
+    write_classes(Path("a"), {unicodedata.normalize("NFD", "très\N{NO-BREAK SPACE}gris"): 10, "red": 10}, 0)
+    write_classes(Path("b"), {unicodedata.normalize("NFC", "très gris"): 5}, 1)
     ok(*task.finetune, "--data", "a", "--head-lr", 0.01)
     assert ok("evaluate", "--data", "b").json["in_distribution"]["accuracy"] == 1
 

@@ -15,7 +15,7 @@ def test_a_recipe_gives_the_same_file_as_flags(task, encoding):
         f"image-size: {SIDE}",
         f"data: {task.train}",
         f"repulsion: {task.repulsion}",
-        "head_steps: 150",
+        "head_steps:\N{NO-BREAK SPACE}150",
         "head-lr: 2e-3",
         "epochs:",
     ]

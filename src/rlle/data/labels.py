@@ -17,8 +17,8 @@ _HEAVY_IMBALANCE = 20
 
 
 def canonical(name: str) -> str:
-    """Spell an accented name one way: macOS stores the accent as a separate character."""
-    return unicodedata.normalize("NFC", name)
+    """Spell a name one way: macOS stores an accent as a separate character, and pasting brings no-break spaces."""
+    return unicodedata.normalize("NFC", name).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def read_class_list(path: Path) -> list[str]:

@@ -15,7 +15,7 @@ _NULLS = ("", "~", "null", "Null", "NULL")
 
 def read_recipe(path: Path) -> dict[str, Any]:
     """Return a recipe's checked settings. Keys are the flags' names, with hyphens or underscores."""
-    text = read_text(path, kind="recipe", limit=_MAX_RECIPE_BYTES)
+    text = read_text(path, kind="recipe", limit=_MAX_RECIPE_BYTES).replace("\N{NO-BREAK SPACE}", " ")
     try:
         # Values stay text until the settings type them. YAML's own guesses would read a folder called "no"
         # as False, and "1e-3" as a word.

@@ -29,8 +29,9 @@ def names() -> list[str]:
 def load(request: Request) -> Pretrained:
     name, config, arguments = _describe(request.name)
     preprocessing = request.sized(_preprocessing(config))
-    if request.image_size and config.get("fixed_input_size"):
-        arguments["img_size"] = request.image_size
+    if config.get("fixed_input_size"):  # timm takes the size from the weights' record, which a checkpoint lacks.
+        height, width = preprocessing.size
+        arguments["img_size"] = height if height == width else [height, width]
     architecture = Architecture(library="timm", name=name, arguments=arguments)
     loaded = request.name if ":" in request.name else f"timm:{name}.{config.get('tag')}"
 

@@ -15,6 +15,8 @@ from rlle.runtime.hub import hub_file
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("mps") and not torch.backends.mps.is_available():
+        pytest.skip("needs an Apple GPU")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -43,7 +45,7 @@ def _isolated(request, tmp_path, monkeypatch):
             return resolve(host, *arguments, **options)
 
         monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
-    if not request.node.get_closest_marker("cuda"):
+    if not any(map(request.node.get_closest_marker, ("cuda", "mps"))):
         # The expected values are those of a CPU in float32, whatever this machine has.
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
@@ -75,7 +77,7 @@ def mirror(monkeypatch, empty_cache):
 @pytest.fixture(params=["refuses", "unresolved", "silent"])
 def dead_server(request, monkeypatch):
     """The address of a server that can't be had, in each of three ways."""
-    monkeypatch.setattr(downloads, "CONNECT_SECONDS", 0.5)
+    monkeypatch.setattr(downloads, "FALLBACK_SECONDS", 0.5)
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         if request.param == "silent":

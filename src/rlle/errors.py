@@ -17,6 +17,10 @@ class InputError(RlleError):
     exit_code = 2
 
 
+class EmptySourceError(InputError):
+    """A source holds no image."""
+
+
 class DownloadError(RlleError):
     """A file could not be fetched, or `RLLE_DOWNLOAD` forbids it."""
 

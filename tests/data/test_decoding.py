@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from helpers import COLOURS, encode, ok, picture, png_bytes, run, write_classes
 from PIL import Image, ImageCms
 from torchvision import transforms
@@ -126,11 +127,11 @@ def deep(image, depth):
 
 def deep_png(image, depth):
     rows = [row.astype(">u2").tobytes() for row in deep(image, depth)]
-    return png_bytes(*image.size, 16, {"L": 0, "RGB": 2, "RGBA": 6}[image.mode], rows)
+    return png_bytes(*image.size, 16, {"L": 0, "LA": 4, "RGB": 2, "RGBA": 6}[image.mode], rows)
 
 
 @pytest.mark.parametrize("depth", [10, 12, 14, 16])
-@pytest.mark.parametrize("mode", ["L", "RGB", "RGBA"])
+@pytest.mark.parametrize("mode", ["L", "LA", "RGB", "RGBA"])
 def test_deep_images_lose_nothing(depth, mode):
     image = PHOTO.convert(mode)
     np.testing.assert_array_equal(pixels(deep_png(image, depth), bit_depth=depth), image.convert("RGB"))
@@ -146,6 +147,12 @@ def test_deep_colour_tiff_in_either_byte_order(order):
     np.testing.assert_array_equal(pixels(data, bit_depth=12), PHOTO)
 
 
+def test_a_deep_tiff_whose_zero_is_white():
+    data = bytearray(encode(Image.fromarray(np.full((2, 2), 20 * 257, np.uint16)), "TIFF"))
+    data[data.index(struct.pack("<HHI", 262, 3, 1)) + 8] = 0
+    assert (pixels(bytes(data)) == 235).all()
+
+
 def test_a_data_sets_bit_depth_is_found_once_and_keeps_dark_images_dark(task):
     for path in write_classes(Path("deep"), {"red": 15, "blue": 15}, 0).glob("*/*.png"):
         path.write_bytes(deep_png(Image.open(path), 12))
@@ -156,6 +163,7 @@ def test_a_data_sets_bit_depth_is_found_once_and_keeps_dark_images_dark(task):
     dark.save("dark8.png")
     first, second = ok("score", "dark16.png", "dark8.png").rows
     assert first["total"] == pytest.approx(second["total"], rel=1e-4)
+    assert torch.equal(rlle.load().preprocess("dark16.png"), rlle.load().preprocess(dark))
     Path("full.png").write_bytes(deep_png(PHOTO, 16))
     assert ok("score", "full.png", "full.png").err.count("above 4095") == 1
 

@@ -23,7 +23,7 @@ def test_patches_are_the_same_tiles_in_another_order(grid):
 def test_each_sampler_gives_different_images_that_are_the_same_every_time(task, name):
     request = Request(list(open_source(task.test)), side=32, limit=30, seed=0)
     first, second = (
-        [item.open(Decoding()).tobytes() for item in open_repulsion(name)(request).items] for _ in range(2)
+        [item.open(Decoding()).tobytes() for item in open_repulsion(name)()(request).items] for _ in range(2)
     )
     assert first == second and len(set(first)) == 30
-    assert len({item.digest() for item in open_repulsion(name)(request).items}) == 30
+    assert len({item.digest() for item in open_repulsion(name)()(request).items}) == 30

@@ -266,3 +266,45 @@ def test_a_tables_paths_may_start_from_the_working_folder_and_name_a_split():
 def test_a_table_that_cannot_be_understood_says_why(text, message):
     Path("t.csv").write_text(text)
     assert message in run("finetune", "--backbone", "resnet18", "--data", "t.csv", expect=2).err
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("label,path\n#2 red,Paris\\a.jpg\n# a comment\nblue,b.jpg", [("Paris/a.jpg", "#2 red"), ("b.jpg", "blue")]),
+        ("#1.jpg,red\n#gone.jpg,red\nb.jpg,blue", [("#1.jpg", "red"), ("b.jpg", "blue")]),
+        ("Paris, 2019/a.jpg\n", [("Paris, 2019/a.jpg", None)]),
+        ("path,label,split\nb.jpg,blue,dev\nParis/a.jpg,red,train", [("b.jpg", "blue")]),
+    ],
+)
+def test_hashes_and_commas_in_a_tables_own_values(text, expected):
+    touch("Paris/a.jpg", "b.jpg", "#1.jpg", "Paris, 2019/a.jpg")
+    Path("t.txt").write_text(text)
+    assert listed("t.txt", "test") == expected
+
+
+def test_splits_hold_beside_side_files_and_in_parquet():
+    with zipfile.ZipFile("a.zip", "w") as archive:
+        for name, content in {"train/x.png": "", "train/x.cls": "3", "test/y.png": "", "test/y.cls": "4"}.items():
+            archive.writestr(name, content)
+    assert listed("a.zip", "test") == [("a.zip#test/y.png", "4")]
+    columns = {"image": [b"", b"", b""], "label": [1, 2, -1], "split": ["train", "test", "test"]}
+    pyarrow.parquet.write_table(pyarrow.table(columns), "a.parquet")
+    assert listed("a.parquet", "test") == [("a.parquet#1", "2"), ("a.parquet#2", None)]
+
+
+def test_an_archives_only_folder_is_a_class_unless_it_is_the_archives_own_name():
+    touch("red/a.png")
+    assert [listed(shutil.make_archive(name, "zip", ".", "red"))[0][1] for name in ("one", "red")] == ["red", None]
+
+
+def test_other_arrays_beside_the_images_and_a_single_image():
+    np.savez("a.npz", image=np.zeros((16, 16, 3), np.uint8), image_ids=[1])
+    assert listed("a.npz") == [("a.npz#image/0", None)]
+
+
+def test_a_shells_wildcard_may_bring_notes_and_empty_folders(task, model):
+    Path("notes.txt").write_text("Retake these.")
+    Path("empty").mkdir()
+    result = ok("score", "empty", task.strange / "000.png", "notes.txt", "--model", model)
+    assert len(result.rows) == 1 and "No images in empty, notes.txt" in result.err

@@ -39,7 +39,8 @@ def test_files_copied_or_saved_again_never_straddle_the_split(task, monkeypatch)
         shutil.copy(path, path.with_suffix(".copy.png"))
         Image.open(path).save(path.with_suffix(".jpg"), quality=97, subsampling=0)
     seen = []
-    monkeypatch.setattr(finetune, "fit", lambda _, data, *__: seen.append(data))
+    gather = finetune.gather
+    monkeypatch.setattr(finetune, "gather", lambda *arguments: seen.append(gather(*arguments)) or seen[0])
     ok(*task.finetune, "--data", "d")
     training, held_out = (
         {item.path.split(".")[0] for item in part.items} for part in (seen[0].training, seen[0].held_out)

@@ -52,10 +52,19 @@ def test_a_transfer_that_stalls_is_given_up(mirror, monkeypatch):
         release.set()
 
 
+def test_a_slow_server_is_waited_for_unless_there_is_a_fallback(mirror, monkeypatch):
+    monkeypatch.setattr(downloads, "FALLBACK_SECONDS", 0.05)
+    with serving(lambda request: (threading.Event().wait(0.5), request.reply(BODY))) as server:
+        mirror(server.url)
+        with downloads.impatient(), pytest.raises(DownloadError, match="no answer"):
+            download(REMOTE, "x")
+        assert download(REMOTE, "x").read_bytes() == BODY
+
+
 def test_a_name_look_up_that_hangs_is_given_up(mirror, monkeypatch):
     release = threading.Event()
     mirror("http://nowhere.invalid")
-    monkeypatch.setattr(downloads, "CONNECT_SECONDS", 0.1)
+    monkeypatch.setattr(downloads, "STALL_SECONDS", 0.1)
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_: release.wait(5) and [])
     with pytest.raises(DownloadError, match="no answer"):
         download(REMOTE, "x")
@@ -126,5 +135,5 @@ def test_a_hub_file_with_the_wrong_checksum_is_not_kept(hub_at):
 
 def test_a_dead_hub_is_given_up_without_the_clients_retries(hub_at, dead_server):
     hub_at(dead_server)
-    with pytest.raises(DownloadError, match=r"save it as .*owner--model/second.bin"):
+    with downloads.impatient(), pytest.raises(DownloadError, match=r"save it as .*owner--model/second.bin"):
         hub_file("owner/model", ("second.bin",))

@@ -119,11 +119,33 @@ def test_augmentation_reframes_each_image_and_mirrors_only_on_request():
         assert len(slope.unique()) > 150
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("precision", ["auto", "fp16", "fp32"])
-def test_gpu_finetuning_is_joint_by_default_and_scores_alike_on_the_cpu(task, precision):
+def test_a_collapse_with_a_finite_loss_is_announced(command):
+    assert "lowered the held-out accuracy" in ok(*command, "--backbone-lr", 0.1, "--epochs", 10).err
+
+
+def test_a_signal_during_an_update_waits_for_its_end(command, monkeypatch):
+    step = torch.GradScaler.step
+    monkeypatch.setattr(torch.GradScaler, "step", lambda *given: (signal.raise_signal(signal.SIGINT), step(*given)))
+    assert "Stopped after step 1" in run(*command, expect=130).err
+
+
+def test_a_failure_after_the_last_step_loses_none(command, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("rlle.workflows.finetune.save_checkpoint", lambda *_: 1 / 0)
+        run(*command, expect=4)
+    assert "Resuming after step 10" in ok(*command, "--resume").err
+
+
+@pytest.mark.parametrize(
+    ("gpu", "precision"),
+    [
+        *(pytest.param("cuda", precision, marks=pytest.mark.cuda) for precision in ("auto", "fp16", "fp32")),
+        pytest.param("mps", "auto", marks=pytest.mark.mps),
+    ],
+)
+def test_gpu_finetuning_is_joint_by_default_and_scores_alike_on_the_cpu(task, gpu, precision):
     result = ok(*task.finetune, "--head-steps", 600, "--head-lr", 0.01, "--precision", precision)
-    assert result.json["environment"]["device"] == "cuda"
+    assert result.json["environment"]["device"] == gpu
     assert result.json["model"]["training"]["settings"]["mode"] == "joint"
     start, end = tensors_of(task.weights), tensors_of("rlle.safetensors")
     assert not torch.equal(start["conv1.0.weight"], end[BACKBONE + "conv1.0.weight"])
@@ -131,7 +153,7 @@ def test_gpu_finetuning_is_joint_by_default_and_scores_alike_on_the_cpu(task, pr
     report = json.loads(ok("evaluate", "--data", task.test, "--ood", task.strange).out)
     assert report["in_distribution"]["accuracy"] > 0.9
     assert report["ood"]["strange"]["scores"]["epistemic"]["auroc"] > 0.9
-    on_gpu, on_cpu = (ok("score", task.test, "--device", device).rows for device in ("cuda", "cpu"))
+    on_gpu, on_cpu = (ok("score", task.test, "--device", device).rows for device in (gpu, "cpu"))
     assert [row["label"] for row in on_gpu] == [row["label"] for row in on_cpu]
 
 

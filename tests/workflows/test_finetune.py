@@ -83,6 +83,8 @@ def test_it_continues_the_default_checkpoint_with_its_heads(task, monkeypatch):
 
 def test_own_weights_bring_the_advice_to_use_val(task):
     assert "--val" in ok(*task.finetune).err
+    ok("attach", *task.backbone)
+    assert "--val" in ok("finetune", "--data", task.train, "--method", "lle", "--head-steps", 1).err
     result = ok(*task.finetune, "--val", task.test)
     assert "--val" not in result.err
     assert (result.json["model"]["training"]["images"], result.json["calibration"]["n"]) == (180, 36)
@@ -125,6 +127,14 @@ def test_unreadable_files_are_left_out_named_and_counted(task):
     ok(*task.finetune, "--data", "d", "--skip-unreadable")
 
 
+def test_a_class_with_nothing_readable_is_left_out_and_named(task):
+    shutil.copytree(task.test, "d")
+    Path("d/amber").symlink_to("unmounted")
+    result = run(*task.finetune, "--data", "d", "--head-lr", 0.01, expect=3)
+    assert "no readable image: amber" in result.err
+    assert (result.json["model"]["classes"], result.json["calibration"]["accuracy"]) == (list(COLOURS), 1)
+
+
 @pytest.mark.parametrize("route", ["attach first", "own weights", "forced"])
 def test_unlabelled_images_give_verdicts_and_change_no_prediction(task, route):
     Path("flat").mkdir()
@@ -145,4 +155,4 @@ def test_unlabelled_images_give_verdicts_and_change_no_prediction(task, route):
 
 def test_training_without_labels_is_refused_where_predictions_would_change(task, model):
     assert "needs labels" in run(*task.finetune, "--unlabelled", "--mode", "joint").error
-    assert "trained with labels" in run("finetune", "--model", model, "--data", task.strange).error
+    assert "no longer keeps" in run("finetune", "--model", model, "--data", task.strange).error

@@ -8,6 +8,7 @@ from torch import Tensor
 _NEIGHBOURS = 10
 # Copies are closer to each other than this share of the way to their tenth neighbour.
 _COPY_DISTANCE = 0.5
+_LEAST_REACH = 0.4
 _DISTANCES_AT_ONCE = 1 << 24
 
 
@@ -25,7 +26,8 @@ def copy_groups(features: Tensor) -> list[int]:
         for chunk in centred.split(max(1, _DISTANCES_AT_ONCE // count))
     ]
     distances, neighbours = (torch.cat(column) for column in zip(*nearest, strict=True))  # [images, neighbours]
-    reach = distances[:, -1]
+    # With many copies the tenth neighbour is a copy too, so the spread of all the rows sets a floor.
+    reach = distances[:, -1].clamp_min(_LEAST_REACH * centred.norm(dim=1).median())
     rows, ranks = (distances < _COPY_DISTANCE * torch.minimum(reach[:, None], reach[neighbours])).nonzero().T
     links = coo_array(([1] * len(rows), (rows.numpy(), neighbours[rows, ranks].numpy())), shape=(count, count))
     return list(map(int, connected_components(links, directed=False)[1]))

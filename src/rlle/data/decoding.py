@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import cache
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from rlle.data.pixels import Decoding, from_array, peak_count, to_srgb
 from rlle.errors import UnreadableImageError, first_line, missing_extra
@@ -72,6 +72,8 @@ def upright_rgb(image: Image.Image, decoding: Decoding, deep: np.ndarray | None 
     if image.mode.startswith(("I", "F")):
         deep = _deep_grey(image)
     picture = to_srgb(image if deep is None else from_array(deep, decoding), profile)
+    if deep is not None and getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:
+        picture = ImageOps.invert(picture)  # A TIFF whose zero is white. Pillow sees to that only at 8 bits.
     return picture if turn is None else picture.transpose(turn)
 
 
@@ -126,13 +128,18 @@ def _deep_colour(image: ImageFile.ImageFile, data: bytes) -> np.ndarray | None:
     """
     layouts = [tile.args if isinstance(tile.args, tuple) else (tile.args,) for tile in image.tile]
     raw_mode = str(layouts[0][0]) if layouts and layouts[0] else ""
-    if image.format not in ("PNG", "TIFF") or raw_mode[:-1] not in ("RGB;16", "RGBA;16", "RGBX;16"):
+    if image.format not in ("PNG", "TIFF") or raw_mode[:-1] not in ("RGB;16", "RGBA;16", "RGBX;16", "LA;16"):
         return None
-    swapped = raw_mode[:-1] + _OTHER_BYTE_ORDER[raw_mode[-1]]
-    again = Image.open(io.BytesIO(data), formats=[image.format])
-    again.tile = [
-        tile._replace(args=(swapped, *layout[1:]) if isinstance(tile.args, tuple) else swapped)
-        for tile, layout in zip(again.tile, layouts, strict=True)
-    ]
-    high, low = np.asarray(image), np.asarray(again)
-    return np.asarray(high.astype(np.uint16) << 8 | low)
+
+    def read_as(mode: str) -> np.ndarray:
+        again = Image.open(io.BytesIO(data), formats=[str(image.format)])
+        again.tile = [
+            tile._replace(args=(mode, *layout[1:]) if isinstance(tile.args, tuple) else mode)
+            for tile, layout in zip(again.tile, layouts, strict=True)
+        ]
+        return np.asarray(again)
+
+    if raw_mode == "LA;16B":  # Grey and opacity are four bytes, which pass as RGBA.
+        return read_as("RGBA").view(">u2").astype(np.uint16)
+    low = read_as(raw_mode[:-1] + _OTHER_BYTE_ORDER[raw_mode[-1]])
+    return np.asarray(np.asarray(image).astype(np.uint16) << 8 | low)

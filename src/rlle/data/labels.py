@@ -4,14 +4,11 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from rlle.data.items import Item
 from rlle.errors import InputError, did_you_mean, listing
 from rlle.runtime.events import log
-from rlle.runtime.text import read_text
 
-_MAX_CLASS_LIST_BYTES = 16 << 20
 _FEW_IMAGES = 2
 _HEAVY_IMBALANCE = 20
 
@@ -19,21 +16,6 @@ _HEAVY_IMBALANCE = 20
 def canonical(name: str) -> str:
     """Spell a name one way: macOS stores an accent as a separate character, and pasting brings no-break spaces."""
     return unicodedata.normalize("NFC", name).replace("\N{NO-BREAK SPACE}", " ")
-
-
-def read_class_list(path: Path) -> list[str]:
-    """Read one class name per line, in the order of the classifier's outputs."""
-    lines = read_text(path, kind="class list", limit=_MAX_CLASS_LIST_BYTES).split("\n")
-    names = [canonical(line.strip()) for line in lines if line.strip()]
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise InputError(f"{path} lists {listing(repeated)} more than once. Give each class its own name.")
-    return names
-
-
-def made_unique(names: Sequence[str]) -> list[str]:
-    """Tell apart the repeated names of a pretrained classifier, by their position."""
-    counts = Counter(names)
-    return [name if counts[name] == 1 else f"{name} ({index})" for index, name in enumerate(names)]
 
 
 def without_labels(items: Iterable[Item]) -> list[Item]:

@@ -15,7 +15,7 @@ from rlle.data.sources.base import Source, Split
 from rlle.data.sources.folders import folder_items, glob_matches, is_image_file, split_folder, stdin_items
 from rlle.data.sources.parquet import parquet_items
 from rlle.data.sources.tables import table_items
-from rlle.errors import InputError, did_you_mean
+from rlle.errors import EmptySourceError, InputError, did_you_mean
 from rlle.runtime.events import log
 
 Reader = Callable[[str, Split | None], Iterable[Item]]
@@ -65,7 +65,7 @@ def open_source(source: PathLike, split: Split | None = None, *, other_names: Co
     else:
         raise _not_found(text, [*DATA_SETS, *other_names])
     if not (first := list(islice(items, 1))):
-        raise InputError(f"No images in {text}. {_advice_for_empty(text)}")
+        raise EmptySourceError(f"No images in {text}. {_advice_for_empty(text)}")
     return Source(text, chain(first, items))
 
 

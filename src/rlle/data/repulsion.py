@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from PIL import Image
@@ -9,9 +10,10 @@ from PIL import Image
 from rlle.data.items import Item, digest_of
 from rlle.data.opening import builtin_name, open_source
 from rlle.data.pixels import Decoding
+from rlle.data.sources.base import Source
 from rlle.data.textures import shuffle_patches, texture, white_noise
 from rlle.errors import InputError
-from rlle.runtime.downloads import UnavailableError
+from rlle.runtime.downloads import UnavailableError, impatient
 from rlle.runtime.events import log
 
 DEFAULT_REPULSION = ("builtin:generated", "builtin:patches")
@@ -100,28 +102,33 @@ def _patches(grid: int) -> Sampler:
     return sampler
 
 
-def _textures(request: Request) -> RepulsionSet:
+def _drawing_on(source: Source) -> Sampler:
+    items = list(source)
+    return lambda request: RepulsionSet(source.name, request.sample(items))
+
+
+def _textures() -> Sampler:
     try:
-        return open_repulsion("builtin:dtd")(request)
+        with impatient():
+            return _drawing_on(open_source("builtin:dtd"))
     except UnavailableError as error:
         log.warning("Using generated textures in place of the Describable Textures (DTD). %s.", error.reason)
-        return SAMPLERS["generated"](request)
+        return SAMPLERS["generated"]()
 
 
-SAMPLERS: dict[str, Sampler] = {
-    "generated": _drawn("generated", texture),
-    "noise": _drawn("noise", white_noise),
-    "patches": _patches(_DEFAULT_GRID),
+SAMPLERS: dict[str, Callable[[], Sampler]] = {
+    "generated": partial(_drawn, "generated", texture),
+    "noise": partial(_drawn, "noise", white_noise),
+    "patches": partial(_patches, _DEFAULT_GRID),
     "textures": _textures,
-    "train": lambda request: RepulsionSet("train", request.sample(request.training)),
+    "train": lambda: lambda request: RepulsionSet("train", request.sample(request.training)),
 }
 
 
-def open_repulsion(text: str) -> Sampler:
-    """Check one `--repulsion` value now, and return what makes its images later."""
+def open_repulsion(text: str) -> Callable[[], Sampler]:
+    """Check one `--repulsion` value now. Calling the result downloads and lists what it needs."""
     if (builtin := builtin_name(text, SAMPLERS)) is None:
-        source = open_source(text, other_names=SAMPLERS)
-        return lambda request: RepulsionSet(source.name, request.sample(list(source)))
+        return partial(_drawing_on, open_source(text, other_names=SAMPLERS))
     name, colon, argument = builtin.partition(":")
     if not colon:
         return SAMPLERS[name]
@@ -129,4 +136,4 @@ def open_repulsion(text: str) -> Sampler:
         raise InputError(f"The repulsion source '{name}' takes nothing after a colon. Write {name}.")
     if not (argument.isdecimal() and 2 <= int(argument) <= _LARGEST_GRID):
         raise InputError(f"In '{text}', N is the number of tiles per side: use 2 to {_LARGEST_GRID}.")
-    return _patches(int(argument))
+    return partial(_patches, int(argument))

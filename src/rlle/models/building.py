@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from rlle.config import AttachSettings
 from rlle.core.heads import Heads
-from rlle.data.labels import made_unique, read_class_list
+from rlle.data.class_lists import made_unique, parse_class_list, read_class_list
 from rlle.data.preprocessing import Preprocessing
 from rlle.errors import InputError
 from rlle.models.backbones import load_backbone
@@ -56,7 +56,7 @@ class Stock:
 
 def prepare_stock(name: str, settings: AttachSettings) -> Stock:
     """Load the backbone `name`, and take its classifier off."""
-    listed = read_class_list(Path(settings.classes)) if settings.classes else None
+    class_list = read_class_list(Path(settings.classes)) if settings.classes else None
     weights = Path(settings.weights) if settings.weights else None
     with torch.random.fork_rng(devices=[]):  # Building draws random weights; the caller's stream is not ours.
         pretrained = load_backbone(name, weights=weights, image_size=settings.image_size)
@@ -66,11 +66,9 @@ def prepare_stock(name: str, settings: AttachSettings) -> Stock:
     network, example = pretrained.network.eval(), example_images(preprocessing.size)
     layers = find_classifier(network, example) if pretrained.has_classifier else []
     outputs = len(network.get_parameter(f"{layers[-1]}.weight")) if layers else 0
-    if listed is not None and len(listed) != outputs:
-        raise InputError(
-            f"{settings.classes} lists {len(listed)} classes, and the classifier of {weights or name} has "
-            f"{outputs}. List one name per line for each output, in order."
-        )
+    if class_list is not None and not outputs:
+        raise InputError(f"{weights or name} has no classifier, so there is nothing for --classes to name.")
+    listed = None if class_list is None else parse_class_list(class_list, outputs, str(settings.classes))
     cut = cut_classifier(network, example, layers)
     published = pretrained.classes if pretrained.classes and len(pretrained.classes) == outputs else None
     removed = (*pretrained.architecture.removed, *cut.removed)

@@ -1,5 +1,6 @@
 """A backbone with heads, as plain PyTorch modules."""
 
+import os
 from collections.abc import Sequence
 from typing import Self
 
@@ -8,8 +9,10 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from rlle.config import PathLike
 from rlle.core.heads import Heads
 from rlle.data.decoding import upright_rgb
+from rlle.data.items import FileItem
 from rlle.data.preprocessing import Preprocessing
 from rlle.models.metadata import Origin
 
@@ -56,9 +59,14 @@ class Classifier(Ensemble):
         self.preprocessing = preprocessing
         self.origin = origin
 
-    def preprocess(self, image: Image.Image) -> Tensor:
-        """Turn a picture into the normalised input [3, height, width]. Use it as a data set's transform."""
-        pixels = self.preprocessing.crop(upright_rgb(image, self.preprocessing.decoding()))
+    def preprocess(self, image: PathLike | Image.Image) -> Tensor:
+        """Turn a file or a picture into the normalised input [3, height, width]. A file is read as by `score`."""
+        decoding = self.preprocessing.decoding()
+        if isinstance(image, Image.Image):
+            picture = upright_rgb(image, decoding)
+        else:
+            picture = FileItem(os.fspath(image), None).open(decoding)
+        pixels = self.preprocessing.crop(picture)
         return Normalise(self.preprocessing).forward(torch.tensor(pixels)[None])[0]
 
 

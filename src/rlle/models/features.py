@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -23,6 +23,7 @@ from rlle.runtime.events import log, progress
 
 # Part of the cache's key. Raise it when decoding or cropping changes, or cached features go stale.
 _PIPELINE_VERSION = 1
+_READ_AT_ONCE = 2000
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,7 @@ class Extractor:
 
     def extract(self, items: Sequence[Item], title: str) -> Features:
         """Return the features of all `items`, from the cache where it has them. Copies are computed once."""
-        with ThreadPoolExecutor(self._compute.workers) as pool:
-            digests = list(pool.map(_digest, items))
+        digests = self._digests(items, title)
         distinct = {digest: item for item, digest in zip(items, digests, strict=True) if isinstance(digest, bytes)}
         rows: dict[bytes, np.ndarray | str] = dict(self._cache.read(distinct)) if self._cache else {}
         if missing := {digest: item for digest, item in distinct.items() if digest not in rows}:
@@ -77,6 +77,15 @@ class Extractor:
                 kept.append((item, digest, row))
         values = np.stack([row for *_, row in kept]) if kept else np.empty((0, self._width), np.float32)
         return Features([item for item, *_ in kept], [digest for _, digest, _ in kept], torch.from_numpy(values))
+
+    def _digests(self, items: Sequence[Item], title: str) -> list[bytes | str]:
+        digests: list[bytes | str] = []
+        shown = progress(f"{title}, reading", len(items)) if len(items) > _READ_AT_ONCE else nullcontext(lambda _: None)
+        with ThreadPoolExecutor(self._compute.workers) as pool, shown as advance:
+            for start in range(0, len(items), _READ_AT_ONCE):
+                digests.extend(pool.map(_digest, items[start : start + _READ_AT_ONCE]))
+                advance(len(digests) - start)
+        return digests
 
     def _leave_out(self, failure: Unreadable) -> None:
         if failure not in self.unreadable:

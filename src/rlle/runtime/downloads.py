@@ -4,8 +4,10 @@ import hashlib
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from http.client import HTTPException, HTTPResponse
 from pathlib import Path, PurePosixPath
@@ -18,11 +20,13 @@ from rlle.errors import DownloadError, InputError, first_line
 from rlle.runtime.events import progress
 from rlle.runtime.files import atomic_write, cache_folder
 
-CONNECT_SECONDS = 5.0
+FALLBACK_SECONDS = 5.0
 STALL_SECONDS = 30.0
 RETRY_PAUSES = (1.0, 3.0)
 
 T = TypeVar("T")
+
+_has_fallback = ContextVar("has_fallback", default=False)
 
 
 @dataclass(frozen=True)
@@ -53,8 +57,18 @@ def download_policy() -> str:
     return policy
 
 
+@contextmanager
+def impatient() -> Iterator[None]:
+    """Inside the block, give up on a silent server after a few seconds: the caller has a fallback."""
+    token = _has_fallback.set(True)
+    try:
+        yield
+    finally:
+        _has_fallback.reset(token)
+
+
 def within_deadline(call: Callable[[], T]) -> T:
-    """Give `call` a few seconds. A socket's own time-out covers neither name look-up nor a trickle."""
+    """Wait for a server's first answer. A socket's own time-out covers neither name look-up nor a trickle."""
     outcome: Future[T] = Future()
 
     def run() -> None:
@@ -65,9 +79,10 @@ def within_deadline(call: Callable[[], T]) -> T:
 
     thread = threading.Thread(target=run, daemon=True)
     thread.start()
-    thread.join(CONNECT_SECONDS)
+    seconds = FALLBACK_SECONDS if _has_fallback.get() else STALL_SECONDS
+    thread.join(seconds)
     if not outcome.done():
-        raise TimeoutError(f"no answer in {CONNECT_SECONDS:g} s")
+        raise TimeoutError(f"no answer in {seconds:g} s")
     return outcome.result()
 
 
@@ -108,7 +123,7 @@ def _address(remote: RemoteFile) -> str:
 
 
 def _fetch(remote: RemoteFile, path: Path) -> str | None:
-    """Return why the download failed, or None. Only a server that did answer is tried again."""
+    """Return why the download failed, or None."""
     pauses = list(RETRY_PAUSES)
     while True:
         try:
@@ -117,7 +132,8 @@ def _fetch(remote: RemoteFile, path: Path) -> str | None:
         except (OSError, HTTPException, ValueError) as error:
             cause = error.reason if isinstance(error, URLError) and isinstance(error.reason, OSError) else error
             failure = first_line(cause)
-            if getattr(error, "code", None) not in (429, 500, 502, 503, 504):
+            slow = isinstance(cause, TimeoutError) and not _has_fallback.get()
+            if not slow and getattr(error, "code", None) not in (429, 500, 502, 503, 504):
                 return failure
         else:
             try:

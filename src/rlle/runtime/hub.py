@@ -58,6 +58,14 @@ def hub_file(repository: str, names: Sequence[str], *, kind: str = "model") -> P
     raise InputError(f"{repository} on Hugging Face has no {' or '.join(names)}. Is it the right kind of {kind}?")
 
 
+def folder_file(folder: str, names: Sequence[str]) -> Path:
+    """Return the first of `names` in a folder that is laid out like a repository."""
+    for name in names:
+        if (path := Path(folder).expanduser() / name).is_file():
+            return path
+    raise InputError(f"{folder} has no {' or '.join(names)}. Name a folder that holds a whole saved model.")
+
+
 def _is_sound(path: Path) -> bool:
     """The client names a large file after its SHA-256, but checks only its size."""
     digits = path.readlink().name if path.is_symlink() else ""

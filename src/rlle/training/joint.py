@@ -16,6 +16,7 @@ from rlle.models.ensemble import Classifier, Normalise
 from rlle.models.folding import channels_last
 from rlle.runtime.device import Compute
 from rlle.runtime.events import log, progress
+from rlle.runtime.signals import uninterrupted
 from rlle.training.objective import DivergenceCheck, Objective
 from rlle.training.resuming import Snapshots
 from rlle.training.schedule import Schedule
@@ -41,8 +42,7 @@ class JointRun:
         self._normalise = Normalise(classifier.preprocessing).to(compute.device)
         self._optimizer = _optimizer(classifier, settings)
         self._scaler = torch.GradScaler(compute.device.type, enabled=compute.precision == "fp16")
-        self._done: int | None = 0
-        """The steps that the weights and the optimiser have both taken; None in the middle of an update."""
+        self._done = 0
 
     def run(self, pool: Sequence[Item], labels: Tensor, snapshots: Snapshots) -> None:
         """Take the schedule's steps over `pool`, from where `snapshots` left off."""
@@ -58,8 +58,8 @@ class JointRun:
         ):
             for (step, rows), batch in zip(islice(enumerate(schedule.batches()), first, None), batches, strict=True):
                 loss = self._step(step, _pixels(batch), labels[rows[: schedule.labelled].tolist()])
-                saving = snapshots.due
-                if saving or step % _CHECK_EVERY == 0 or step == schedule.steps - 1:
+                saving = snapshots.due or step == schedule.steps - 1  # Calibrating and saving may yet fail.
+                if saving or step % _CHECK_EVERY == 0:
                     check(loss, step + 1)
                 if saving:
                     snapshots.save(step + 1, *state)
@@ -76,10 +76,10 @@ class JointRun:
             logits = self._classifier(images)
         loss = self._objective(self._classifier.heads, logits, labels.to(device))
         scaler.scale(loss).backward()
-        self._done = None
-        scaler.step(optimizer)
-        scaler.update()
-        self._done = step + 1
+        with uninterrupted():  # A snapshot taken halfway through an update would resume to other weights.
+            scaler.step(optimizer)
+            scaler.update()
+            self._done = step + 1
         optimizer.zero_grad()
         return loss.detach()
 

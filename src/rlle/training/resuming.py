@@ -30,8 +30,8 @@ class Snapshots:
         self.path = snapshot_path(output)
         self._identity = json.loads(json.dumps(identity))
         self._due = time.monotonic() + SAVE_EVERY_SECONDS
-        self.resuming = resume and self.path.exists()
-        if self.resuming:
+        self._resuming = resume and self.path.exists()
+        if self._resuming:
             self._check_identity()
         elif resume:
             log.info("There is no %s to resume, so this starts from the beginning.", self.path)
@@ -62,7 +62,7 @@ class Snapshots:
 
     def restore(self, model: nn.Module, optimizer: torch.optim.Optimizer, scaler: torch.GradScaler) -> int:
         """Load the snapshot if this run resumes one, and return the number of steps that are done."""
-        if not self.resuming:
+        if not self._resuming:
             return 0
         record, tensors = self._record(), safetensors.torch.load_file(self.path)
         model.load_state_dict({k.removeprefix("model."): v for k, v in tensors.items() if k.startswith("model.")})

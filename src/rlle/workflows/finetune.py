@@ -24,7 +24,6 @@ from rlle.data.repulsion import DEFAULT_REPULSION, open_repulsion
 from rlle.data.sources.base import Source
 from rlle.models.checkpoint import Checkpoint, save_checkpoint
 from rlle.models.ensemble import Classifier
-from rlle.models.features import Extractor
 from rlle.models.metadata import TrainingRecord
 from rlle.reports.documents import (
     SCHEMA,
@@ -39,7 +38,7 @@ from rlle.runtime.device import Compute, choose_compute
 from rlle.runtime.events import log
 from rlle.runtime.files import check_outputs
 from rlle.training.resuming import snapshot_path
-from rlle.workflows.checks import require_images, warn_of_limits
+from rlle.workflows.checks import warn_of_limits
 from rlle.workflows.fitting import fit
 from rlle.workflows.planning import DEFAULT_DATA, announce, decide_on_labels, merge_settings, resolve_settings
 from rlle.workflows.starting import starting_point
@@ -58,7 +57,7 @@ def finetune(*, recipe: PathLike | None = None, **options: Unpack[FinetuneOption
     check_outputs([asked.report], inputs=[model_path(asked.model)])
     compute = choose_compute(asked)
     source = open_source(asked.data or DEFAULT_DATA, "train")
-    samplers = {text: open_repulsion(text) for text in asked.repulsion or DEFAULT_REPULSION}
+    repulsion = {text: open_repulsion(text) for text in asked.repulsion or DEFAULT_REPULSION}
     images, val_images = list_images(source, asked)
     classes = decide_on_labels(asked, images, source.name)
     settings = resolve_settings(asked, compute, unlabelled=classes is None)
@@ -66,19 +65,15 @@ def finetune(*, recipe: PathLike | None = None, **options: Unpack[FinetuneOption
     announce(asked, settings)
 
     classifier = checkpoint.classifier
+    samplers = [repulsion[text]() for text in settings.repulsion]
     _settle_bit_depth(classifier, images, settings, compute)
-    extractor = Extractor(classifier, compute)
-    data = gather(images, val_images, [samplers[text] for text in settings.repulsion], classifier, extractor, settings)
-    _warn_of_leak(checkpoint.training, data, settings)
+    data = gather(images, val_images, samplers, classifier, settings, compute)
+    _warn_of_leak(checkpoint, data, settings)
     if settings.repulsion_weight is None:
         settings = settings.model_copy(update={"repulsion_weight": 1 / len(data.training)})
 
-    fit(classifier, data, settings, compute, output)
-    held_out = data.held_out
-    if settings.mode == "joint":
-        finetuned = Extractor(classifier, compute, cached=False)
-        held_out = require_images(finetuned.extract(held_out.items, "Calibration images"), source.name)
-    prediction, labels = checkpoint.predict(held_out.values), labels_of(held_out, classifier)
+    prediction = fit(checkpoint, data, settings, compute, output)
+    labels = labels_of(data.held_out, classifier)
     checkpoint = replace(
         checkpoint,
         calibration=calibrate(prediction, labels),
@@ -97,7 +92,7 @@ def finetune(*, recipe: PathLike | None = None, **options: Unpack[FinetuneOption
         "environment": describe_environment(compute),
         "targets": {"false_alarm": targets.false_alarm, "coverage": targets.coverage},
         "calibration": _calibration_section(checkpoint, prediction, labels, targets.false_alarm),
-        "unreadable": describe_unreadable(extractor.unreadable),
+        "unreadable": describe_unreadable(data.unreadable),
         "seconds": round(time.monotonic() - started, 1),
     }
     if settings.report:
@@ -127,10 +122,11 @@ def _training_record(source: Source, data: TrainingData, settings: FinetuneSetti
     )
 
 
-def _warn_of_leak(earlier: TrainingRecord | None, data: TrainingData, settings: FinetuneSettings) -> None:
-    if settings.val:
-        return
-    if settings.weights or (earlier and earlier.fingerprint != data.fingerprint and earlier.data_set != "digits"):
+def _warn_of_leak(start: Checkpoint, data: TrainingData, settings: FinetuneSettings) -> None:
+    earlier = start.training
+    own_weights = start.classifier.origin.loaded.startswith("file:")
+    another_split = earlier and earlier.fingerprint != data.fingerprint and earlier.data_set != "digits"
+    if not settings.val and (another_split or (own_weights and not earlier)):
         log.warning(
             "This model may have trained on the images that are now held out for calibration. If so, it will "
             "raise more false alarms than stated. Give images that it never saw with --val."

@@ -3,10 +3,15 @@
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
-from rlle.config import HEAD_EPOCHS, JOINT_BATCH_SIZE, JOINT_EPOCHS, FinetuneSettings
+from rlle.config import HEAD_EPOCHS, JOINT_BATCH_SIZE, FinetuneSettings
+from rlle.core.prediction import Prediction
 from rlle.data.items import digest_of
+from rlle.errors import RlleError
+from rlle.models.checkpoint import Checkpoint
 from rlle.models.ensemble import Classifier
+from rlle.models.features import Extractor, Features
 from rlle.models.tensor_files import fingerprint
 from rlle.runtime.device import Compute
 from rlle.runtime.events import log
@@ -18,6 +23,7 @@ from rlle.training.schedule import Schedule, steps_for
 from rlle.workflows.training_data import TrainingData, labels_of
 
 _FEW_STEPS = 300
+_LARGE_DROP = 0.1
 # What may change between a run and its resumption. Paths may, because the content behind them is compared.
 _FREE_ON_RESUME = {
     *("resume", "output", "report", "workers", "device"),
@@ -25,38 +31,64 @@ _FREE_ON_RESUME = {
 }
 
 
-def fit(classifier: Classifier, data: TrainingData, settings: FinetuneSettings, compute: Compute, output: Path) -> None:
-    """Fit the heads on features. In joint mode, then finetune everything on the images."""
-    pool = [data.training, *data.repulsion.values()]
+def fit(
+    checkpoint: Checkpoint, data: TrainingData, settings: FinetuneSettings, compute: Compute, output: Path
+) -> Prediction:
+    """Train the checkpoint's classifier in place, and return its prediction for the held-out images."""
+    classifier, pool = checkpoint.classifier, [data.training, *data.repulsion.values()]
     images, *repulsion_images = map(len, pool)
     labels = labels_of(data.training, classifier)
     objective = Objective(settings.method, settings.repulsion_weight or 0.0, settings.repulsion_space)
+    snapshots = _snapshots(classifier, pool, settings, output) if settings.mode == "joint" else None
 
-    snapshots = None
-    if settings.mode == "joint":
-        identity = settings.model_dump(exclude=_FREE_ON_RESUME) | {
-            "starting weights": fingerprint(classifier.backbone.state_dict()),
-            "images": digest_of(*(digest for features in pool for digest in features.digests)).hex(),
-            "labels": digest_of(*(str(item.label) for item in data.training.items)).hex(),
-        }
-        snapshots = Snapshots(output, identity, resume=settings.resume)
+    fit_heads(
+        classifier.heads.to(compute.device),
+        torch.cat([features.values for features in pool]),
+        labels,
+        objective,
+        Schedule(images, repulsion_images, BATCH_SIZE, _head_steps(settings, images), settings.seed),
+        learning_rate=settings.head_lr,
+        weight_decay=settings.weight_decay,
+    )
+    frozen = checkpoint.predict(data.held_out.values)
+    if snapshots is None:
+        return frozen
 
-    if not (snapshots and snapshots.resuming):
-        fit_heads(
-            classifier.heads.to(compute.device),
-            torch.cat([features.values for features in pool]),
-            labels,
-            objective,
-            Schedule(images, repulsion_images, BATCH_SIZE, _head_steps(settings, images), settings.seed),
-            learning_rate=settings.head_lr,
-            weight_decay=settings.weight_decay,
+    assert labels is not None and settings.epochs
+    batch_size = settings.batch_size or JOINT_BATCH_SIZE
+    schedule = Schedule(
+        images, repulsion_images, batch_size, steps_for(settings.epochs, images, batch_size), settings.seed
+    )
+    items = [item for features in pool for item in features.items]
+    JointRun(classifier, objective, schedule, settings, compute).run(items, labels, snapshots)
+    held_out = Extractor(classifier, compute, cached=False).extract(data.held_out.items, "Calibration images")
+    if len(held_out) < len(data.held_out):
+        raise RlleError("Some calibration images changed during training. Restore them, and run again with --resume.")
+    finetuned = checkpoint.predict(held_out.values)
+    _warn_of_collapse(frozen, finetuned, labels_of(held_out, classifier))
+    return finetuned
+
+
+def _snapshots(classifier: Classifier, pool: list[Features], settings: FinetuneSettings, output: Path) -> Snapshots:
+    identity = settings.model_dump(exclude=_FREE_ON_RESUME) | {
+        "starting weights": fingerprint(classifier.backbone.state_dict()),
+        "images": digest_of(*(digest for features in pool for digest in features.digests)).hex(),
+        "labels": digest_of(*(str(item.label) for item in pool[0].items)).hex(),
+    }
+    return Snapshots(output, identity, resume=settings.resume)
+
+
+def _warn_of_collapse(frozen: Prediction, finetuned: Prediction, labels: Tensor | None) -> None:
+    """Too high a rate can ruin the features while the loss stays finite."""
+    if labels is None:
+        return
+    before, after = ((each.labels == labels).double().mean().item() for each in (frozen, finetuned))
+    if before - after > _LARGE_DROP:
+        log.warning(
+            "Finetuning the backbone lowered the held-out accuracy from %.0f%% to %.0f%%. "
+            "Lower --backbone-lr, or use --mode heads.",
+            *(100 * before, 100 * after),
         )
-    if snapshots and labels is not None:
-        batch_size = settings.batch_size or JOINT_BATCH_SIZE
-        steps = steps_for(settings.epochs or JOINT_EPOCHS, images, batch_size)
-        schedule = Schedule(images, repulsion_images, batch_size, steps, settings.seed)
-        items = [item for features in pool for item in features.items]
-        JointRun(classifier, objective, schedule, settings, compute).run(items, labels, snapshots)
 
 
 def _head_steps(settings: FinetuneSettings, images: int) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from itertools import chain
 from typing import Unpack
 
@@ -9,7 +10,7 @@ from rlle.config import DEFAULT_COVERAGE, DEFAULT_FALSE_ALARM, PathLike, Runtime
 from rlle.core.calibration import decide
 from rlle.data.opening import open_source
 from rlle.data.sources.base import Source
-from rlle.errors import InputError
+from rlle.errors import EmptySourceError, InputError, listing
 from rlle.models.checkpoint import Checkpoint
 from rlle.models.features import Extractor
 from rlle.reports.rows import Score, scored_rows
@@ -36,7 +37,7 @@ def score(
     )
     if not sources:
         raise InputError("Nothing to score. Name a folder or a file of images.")
-    opened = [open_source(source) for source in sources]
+    opened = _open_all(sources)
     compute = choose_compute(settings)
     checkpoint = load_for_scoring(model_path(model), settings, compute)
     if (
@@ -49,7 +50,24 @@ def score(
             "one subfolder per class, run `rlle finetune --backbone %s --data FOLDER`.",
             checkpoint.classifier.origin.requested,
         )
+    # Data sets download here, where progress shows and Ctrl-C cleans up, and not on the thread that reads ahead.
+    opened = [replace(each, items=iter(list(each))) if each.builtin else each for each in opened]
     return _rows(opened, checkpoint, settings, compute)
+
+
+def _open_all(sources: Sequence[PathLike]) -> list[Source]:
+    """A shell's `photos/*` may name notes and empty folders too, so one source with images is enough."""
+    opened, empty = [], []
+    for source in sources:
+        try:
+            opened.append(open_source(source))
+        except EmptySourceError as error:
+            empty.append((source, error))
+    if not opened:
+        raise empty[0][1]
+    if empty:
+        log.warning("No images in %s.", listing(str(source) for source, _ in empty))
+    return opened
 
 
 def _rows(

@@ -1,5 +1,6 @@
 """The model that `finetune` starts from: a backbone or a checkpoint, with heads for the classes at hand."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import torch
@@ -10,6 +11,7 @@ from rlle.data.labels import canonical
 from rlle.errors import InputError, listing
 from rlle.models.building import prepare_stock
 from rlle.models.checkpoint import Checkpoint, load_checkpoint
+from rlle.models.ensemble import Classifier
 from rlle.runtime.events import log
 
 
@@ -20,25 +22,26 @@ def starting_point(settings: FinetuneSettings, classes: list[str] | None) -> Che
         _from_backbone(settings.backbone, settings, classes) if settings.backbone else _from_file(settings, classes)
     )
     classifier = earlier.classifier
-    position = {canonical(name): index for index, name in enumerate(classifier.classes)}
-    wanted = list(position) if classes is None else classes
-
-    if position.keys() >= set(wanted):
-        rows = sorted(position[name] for name in wanted)
-        weight, bias = classifier.heads.weight[:, rows], classifier.heads.bias[:, rows]
-        if len(weight) == settings.heads:
-            classifier.heads = heads_from(weight, bias)
-        else:
-            classifier.heads = heads_around(weight.mean(0), bias.mean(0), settings.heads, generator)
-        classifier.classes = [classifier.classes[row] for row in rows]
-        if dropped := sorted(position.keys() - set(wanted)):
+    known = set(map(canonical, classifier.classes))
+    if classes is None or known >= set(classes):
+        if classes is not None and (dropped := sorted(known - set(classes))):
             log.warning("The model will no longer know the classes that the data lacks: %s.", listing(dropped))
+            keep_classes(classifier, classes)
+        if (heads := classifier.heads).count != settings.heads:
+            classifier.heads = heads_around(heads.weight.mean(0), heads.bias.mean(0), settings.heads, generator)
     else:
         if settings.classes or not settings.backbone:
-            log.info("Starting new heads: the old ones don't know %s.", listing(sorted(wanted - position.keys())))
-        classifier.heads = Heads(classifier.heads.features, len(wanted), settings.heads, generator=generator)
-        classifier.classes = wanted
+            log.info("Starting new heads: the old ones don't know %s.", listing(sorted(set(classes) - known)))
+        classifier.heads = Heads(classifier.heads.features, len(classes), settings.heads, generator=generator)
+        classifier.classes = classes
     return replace(Checkpoint.uncalibrated(classifier, keeps_layer=classes is None), training=earlier.training)
+
+
+def keep_classes(classifier: Classifier, names: Collection[str]) -> None:
+    """Drop the outputs for every other class. The rest stay in the model's order."""
+    rows = [row for row, name in enumerate(classifier.classes) if canonical(name) in names]
+    classifier.heads = heads_from(classifier.heads.weight[:, rows], classifier.heads.bias[:, rows])
+    classifier.classes = [classifier.classes[row] for row in rows]
 
 
 def _from_backbone(name: str, settings: FinetuneSettings, classes: list[str] | None) -> Checkpoint:
@@ -58,7 +61,7 @@ def _from_file(settings: FinetuneSettings, classes: list[str] | None) -> Checkpo
     earlier = load_checkpoint(path)
     if classes is None and not earlier.keeps_layer and earlier.classifier.heads.count > 1:
         raise InputError(
-            f"{settings.data} has no classes, and {path} has heads that were trained with labels. "
+            f"{settings.data} has no classes, and {path} no longer keeps a pretrained layer to take them from. "
             "Put each class in its own subfolder."
         )
     return earlier

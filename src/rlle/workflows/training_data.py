@@ -10,8 +10,16 @@ from torch import Tensor
 from rlle.config import DEFAULT_FALSE_ALARM, FinetuneSettings
 from rlle.core.calibration import images_for_false_alarm
 from rlle.core.copies import copy_groups
-from rlle.data.items import Item, digest_of
-from rlle.data.labels import class_counts, class_indices, labelled_only, warn_of_thin_classes, without_labels
+from rlle.data.items import Item, Unreadable, digest_of
+from rlle.data.labels import (
+    canonical,
+    class_counts,
+    class_indices,
+    labelled_only,
+    training_classes,
+    warn_of_thin_classes,
+    without_labels,
+)
 from rlle.data.opening import open_source
 from rlle.data.repulsion import Request, Sampler
 from rlle.data.sources.base import Source
@@ -19,8 +27,10 @@ from rlle.data.split import hold_out
 from rlle.errors import InputError, listing
 from rlle.models.ensemble import Classifier
 from rlle.models.features import Extractor, Features
+from rlle.runtime.device import Compute
 from rlle.runtime.events import log
 from rlle.workflows.checks import require_images
+from rlle.workflows.starting import keep_classes
 
 _LARGEST_RAISED_HOLDOUT = 1 / 3
 
@@ -30,6 +40,7 @@ class TrainingData:
     training: Features
     held_out: Features
     repulsion: dict[str, Features]
+    unreadable: list[Unreadable]
 
     @property
     def fingerprint(self) -> str:
@@ -55,15 +66,18 @@ def gather(
     val_images: list[Item] | None,
     samplers: Sequence[Sampler],
     classifier: Classifier,
-    extractor: Extractor,
     settings: FinetuneSettings,
+    compute: Compute,
 ) -> TrainingData:
     """Compute every set's features. No image is in the calibration set and in another."""
     if val_images is not None:
         class_indices(val_images, classifier.classes, str(settings.val))
+    extractor = Extractor(classifier, compute)
     everything = require_images(extractor.extract(images, "Training images"), str(settings.data))
     if lost := sorted(class_counts(images).keys() - class_counts(everything.items).keys()):
-        raise InputError(f"No image of {listing(lost)} could be read. Mend or remove those classes.")
+        keep_classes(classifier, training_classes(everything.items, f"Of what can be read, {settings.data}"))
+        log.warning("Leaving out the classes that have no readable image: %s.", listing(lost))
+        val_images = val_images and [item for item in val_images if canonical(item.label or "") not in lost]
     warn_of_thin_classes(everything.items)
     if val_images is None:
         training, held_out = _split(everything, classifier, settings)
@@ -71,13 +85,14 @@ def gather(
         given = require_images(extractor.extract(val_images, "Calibration images"), str(settings.val))
         training, held_out = everything, _without_copies(given, everything, str(settings.val), "training")
 
-    request = Request(training.items, max(classifier.preprocessing.size), settings.repulsion_images or 1, settings.seed)
+    assert settings.repulsion_images
+    request = Request(training.items, max(classifier.preprocessing.size), settings.repulsion_images, settings.seed)
     repulsion = {}
     for sampler in samplers:
         made = sampler(request)
         features = require_images(extractor.extract(made.items, f"Repulsion: {made.name}"), made.name)
         repulsion[made.name] = _without_copies(features, held_out, made.name, "calibration")
-    return TrainingData(training, held_out, repulsion)
+    return TrainingData(training, held_out, repulsion, list(extractor.unreadable))
 
 
 def _split(everything: Features, classifier: Classifier, settings: FinetuneSettings) -> tuple[Features, Features]:
@@ -88,8 +103,13 @@ def _split(everything: Features, classifier: Classifier, settings: FinetuneSetti
         share = max(share, min(enough, _LARGEST_RAISED_HOLDOUT))
     labels = class_indices(everything.items, classifier.classes, str(settings.data)) or [0] * len(everything)
     held = hold_out(_copies(everything, labels), labels, share, settings.seed)
-    if held.mean() < share / 2:  # Images that are all but alike would leave too few groups to choose from.
-        held = hold_out(everything.digests, labels, share, settings.seed)
+    by_file = hold_out(everything.digests, labels, share, settings.seed)
+    if held.sum() < by_file.sum() / 2:
+        held = by_file
+        log.warning(
+            "The images are so alike that near-copies of the calibration images stay in training. "
+            "Expect more false alarms than stated, or give other images with --val."
+        )
     if not held.any():
         raise InputError(
             f"{settings.data} has too few different images to hold any out for calibration. Add some, or use --val."

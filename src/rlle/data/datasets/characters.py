@@ -13,7 +13,7 @@ from rlle.data.items import Item, digest_of
 from rlle.data.pixels import Decoding
 from rlle.data.sources.arrays import array_items
 from rlle.data.sources.parquet import parquet_items
-from rlle.runtime.downloads import RemoteFile, UnavailableError, download
+from rlle.runtime.downloads import RemoteFile, UnavailableError, download, impatient
 from rlle.runtime.events import log
 from rlle.runtime.hub import hub_file
 
@@ -48,7 +48,8 @@ def kmnist(split: str) -> Iterator[Item]:
     from torchvision.datasets import KMNIST
 
     try:
-        return _idx_pair("kmnist", KMNIST.mirrors[0], dict(KMNIST.resources), split, list("0123456789"))
+        with impatient():
+            return _idx_pair("kmnist", KMNIST.mirrors[0], dict(KMNIST.resources), split, list("0123456789"))
     except UnavailableError as error:
         try:
             copy = hub_file("tanganke/kmnist", (f"kmnist/{split}-00000-of-00001.parquet",), kind="dataset")

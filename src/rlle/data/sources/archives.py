@@ -25,6 +25,7 @@ _ZIP_UTF8_FLAG = 0x800
 
 # Each file of an archive by its name there. Not all of them are images.
 Members = list[tuple[str, EncodedItem]]
+_Nested = list[tuple[list[str], EncodedItem]]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -56,21 +57,25 @@ def read_members(path: str) -> Members:
 def archive_items(path: str, split: Split | None) -> list[EncodedItem]:
     """List the images. Their classes come from WebDataset's side files, or else from the folders."""
     members = read_members(path)
-    images = [(name.split("/"), item) for name, item in members if is_image_name(name)]
     by_name = dict(members)
-    labels = [_sidecar_label(parts, by_name) for parts, _ in images]
-    if any(labels):
-        return [replace(item, label=label) for (_, item), label in zip(images, labels, strict=True)]
-
-    images = _without_common_folders(images)
+    images = [
+        (name.split("/"), replace(item, label=_sidecar_label(name.split("/"), by_name)))
+        for name, item in members
+        if is_image_name(name)
+    ]
+    has_sidecars = any(item.label for _, item in images)
+    images = _without_wrapping_folders(images, Path(path).name.partition(".")[0])
     if split and (part := split_named({parts[0] for parts, _ in images if len(parts) > 1}, split)):
         log.info("%s holds splits: using %s/.", path, part)
         images = [(parts[1:], item) for parts, item in images if parts[0] == part]
-    return [replace(item, label=parts[0] if len(parts) > 1 else None) for parts, item in images]
+    return [item if has_sidecars or len(parts) == 1 else replace(item, label=parts[0]) for parts, item in images]
 
 
-def _without_common_folders(images: list[tuple[list[str], EncodedItem]]) -> list[tuple[list[str], EncodedItem]]:
+def _without_wrapping_folders(images: _Nested, stem: str) -> _Nested:
+    """Drop the folders that all images share. The last is a class, unless the archive is named after it."""
     while len({parts[0] for parts, _ in images}) == 1 and all(len(parts) > 1 for parts, _ in images):
+        if all(len(parts) == 2 for parts, _ in images) and images[0][0][0] != stem:
+            break
         images = [(parts[1:], item) for parts, item in images]
     return images
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from rlle.data.items import ArrayItem, Item
 from rlle.data.sources.archives import ARCHIVE_FAULTS
-from rlle.data.sources.base import Split, split_named
+from rlle.data.sources.base import Split, is_split_name, split_named
 from rlle.errors import InputError, first_line, is_disk_full, listing
 from rlle.runtime.events import log
 
@@ -65,12 +65,13 @@ def _parts(path: str, keys: list[str]) -> dict[str, tuple[str, str | None]]:
     """Return the keys of the images and of the labels for each split; "" stands for no split."""
 
     def find(words: tuple[str, ...]) -> dict[str, str]:
-        split_up = {key: key.lower().split("_") for key in keys}
-        return {
-            "_".join(word for word in parts if word not in words): key
-            for key, parts in split_up.items()
-            if len(parts) <= 2 and set(parts) & set(words) and key not in _NAME_KEYS
-        }
+        found = {}
+        for key in keys:
+            parts = key.lower().split("_")
+            rest = [part for part in parts if part not in words]
+            if len(parts) - len(rest) == 1 and all(map(is_split_name, rest)):
+                found["_".join(rest)] = key
+        return found
 
     images, labels = find(_IMAGE_WORDS), find(_LABEL_WORDS)
     if not images and keys in (["arr_0"], ["arr_0", "arr_1"]):
@@ -87,13 +88,15 @@ def _read(archive: zipfile.ZipFile, key: str) -> np.ndarray:
 
 
 def _as_images(array: np.ndarray, key: str) -> np.ndarray:
+    if array.ndim == 3 and array.shape[2] == 3:  # One colour image, not many that are three pixels wide.
+        array = array[None]
     if array.ndim == 4 and array.shape[3] not in _CHANNELS and array.shape[1] in _CHANNELS:
         array = array.transpose(0, 2, 3, 1)
     shaped = array.ndim == 3 or (array.ndim == 4 and array.shape[3] in _CHANNELS)
     if not shaped or 0 in array.shape[1:] or array.dtype.kind not in "buif":
         raise ValueError(f"{key} is {array.dtype} {list(array.shape)}, not [images, height, width(, channels)]")
-    if array.size and array.dtype != np.uint8 and array.dtype.kind != "b":
-        # Plain 0..255 pixels are often saved in a wider type. Only the whole array can tell.
+    if array.size and array.dtype not in (np.uint8, np.uint16, np.bool_):
+        # Plain 0..255 pixels are often saved as int64 or float. Only the whole array can tell.
         low, high = array.min(), array.max()
         if low >= 0 and (2 if array.dtype.kind == "f" else -1) < high <= 255:
             with TemporaryFile() as file:

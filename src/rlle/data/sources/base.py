@@ -1,18 +1,21 @@
 """What every kind of source has in common."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 from rlle.data.decoding import IMAGE_SUFFIXES
 from rlle.data.items import Item
+from rlle.errors import listing
+from rlle.runtime.events import log
 
 Split = Literal["train", "val", "test"]
 
 # The names of a label column, best first.
 LABEL_COLUMNS = ("label", "class", "class_name", "label_name", "fine_label", "category", "target", "labels")
+SPLIT_COLUMNS = ("split", "set", "subset")
 
-_VAL, _TEST = ("val", "valid", "validation"), ("test", "testing")
+_VAL, _TEST = ("val", "valid", "validation", "dev"), ("test", "testing")
 _SPLIT_NAMES = {"train": ("train", "training"), "val": _VAL + _TEST, "test": _TEST + _VAL}
 
 
@@ -33,10 +36,32 @@ class Source:
 
 
 def split_named(names: Iterable[str], split: Split) -> str | None:
-    """Return the name that serves as `split`, provided that `names` has train as well as val or test."""
+    """Return the folder or array that serves as `split`, provided that there is train as well as val or test.
+
+    One alone may be a class: trains get photographed too.
+    """
+    names = list(names)
+    return _serving(names, split) if _serving(names, "train") and _serving(names, "test") else None
+
+
+def split_in_column(values: Collection[str], split: Split | None, source: str) -> str | None:
+    """Return the value of a table's split column whose rows serve as `split`; None to take all rows."""
+    if split is None or len(values) < 2:
+        return None
+    if part := _serving(values, split):
+        log.info("%s holds splits: using the rows of %s.", source, part)
+    else:
+        log.warning("Using all rows of %s: none of its splits (%s) is %s.", source, listing(sorted(values)), split)
+    return part
+
+
+def is_split_name(name: str) -> bool:
+    return any(name in usual for usual in _SPLIT_NAMES.values())
+
+
+def _serving(names: Iterable[str], split: Split) -> str | None:
     present = {name.lower(): name for name in sorted(names)}
-    found = {role: [present[name] for name in usual if name in present] for role, usual in _SPLIT_NAMES.items()}
-    return found[split][0] if all(found.values()) else None
+    return next((present[name] for name in _SPLIT_NAMES[split] if name in present), None)
 
 
 def is_hidden(name: str) -> bool:

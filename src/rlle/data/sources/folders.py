@@ -13,7 +13,7 @@ from rlle.errors import first_line
 from rlle.runtime.events import log
 
 # Paths stay strings here, to be reported as the user wrote them.
-# ruff: noqa: PTH112, PTH113, PTH118, PTH207
+# ruff: noqa: PTH110, PTH112, PTH113, PTH118, PTH207
 
 
 def split_folder(folder: str, split: Split) -> str | None:
@@ -55,6 +55,8 @@ def folder_items(folder: str, label: str | None = None, above: frozenset[Path] =
             yield from folder_items(path, label or name, above | {real})
         elif is_image_file(path):
             yield FileItem(path, label)
+        elif not Path(name).suffix and not os.path.exists(path):  # It may have been a whole class.
+            yield BrokenItem(path, label or name, "it is a link to something that is not there")
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
@@ -65,9 +67,9 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 
 def glob_matches(pattern: str) -> list[str]:
-    """Return the paths that match, leaving out what lies inside a matching folder."""
+    """Return the paths that match, such that no image comes both by itself and with its folder."""
     matches = {path.rstrip(os.sep) or os.sep for path in glob.glob(pattern, recursive=True)}
-    shown = {path for path in matches if "__MACOSX" not in Path(path).parts}
+    shown = {path for path in matches if not any(map(is_hidden, set(Path(path).parts) - set(Path(pattern).parts)))}
     if "**" in pattern and (files := [path for path in shown if not os.path.isdir(path)]):
         return sorted(files)  # The folders' contents matched too.
     return sorted(shown)

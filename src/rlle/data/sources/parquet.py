@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rlle.data.items import BrokenItem, FileItem, Item
-from rlle.data.sources.base import LABEL_COLUMNS, Split
+from rlle.data.sources.base import LABEL_COLUMNS, SPLIT_COLUMNS, Split, split_in_column
 from rlle.data.sources.spool import SliceItem, Spool
 from rlle.errors import InputError, first_line, is_disk_full, listing
 
@@ -28,14 +28,17 @@ def parquet_items(
 
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            image_column, label_column = _columns(path, file.schema_arrow)
+            image_column, label_column, split_column = columns = _columns(path, file.schema_arrow)
             names = [] if numbered else class_names(file.schema_arrow, label_column)
-            batches = file.iter_batches(_ROWS_AT_ONCE, columns=[name for name in (image_column, label_column) if name])
+            splits = file.read([split_column])[0].to_pylist() if split_column else []
+            part = split_in_column(set(map(str, splits)), split, path)
+            batches = file.iter_batches(_ROWS_AT_ONCE, columns=[name for name in columns if name])
             spool = Spool()
             for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
-                spool = Spool() if spool.size > _SPOOL_BYTES else spool
-                label = _label(row.get(label_column), names)
-                yield _item(row[image_column], f"{shown or path}#{number}", label, Path(path).parent, spool)
+                if part in (None, row.get(split_column)):
+                    spool = Spool() if spool.size > _SPOOL_BYTES else spool
+                    label = _label(row.get(label_column), names)
+                    yield _item(row[image_column], f"{shown or path}#{number}", label, Path(path).parent, spool)
     except (pyarrow.ArrowException, OSError) as error:
         if is_disk_full(error):
             raise
@@ -49,7 +52,7 @@ def class_names(schema: Any, column: str | None) -> list[str]:
         return []
 
 
-def _columns(path: str, schema: Any) -> tuple[str, str | None]:
+def _columns(path: str, schema: Any) -> tuple[str, str | None, str | None]:
     from pyarrow import types
 
     def holds_images(kind: Any) -> bool:
@@ -60,13 +63,16 @@ def _columns(path: str, schema: Any) -> tuple[str, str | None]:
     if image is None:
         raise InputError(f"{path} has no column of image bytes, only {listing(schema.names)}. For paths, use a CSV.")
     by_folded = {name.casefold(): name for name in schema.names}
-    return image, next((by_folded[name] for name in LABEL_COLUMNS if name in by_folded), None)
+    label, split = (
+        next((by_folded[name] for name in usual if name in by_folded), None) for usual in (LABEL_COLUMNS, SPLIT_COLUMNS)
+    )
+    return image, label, split
 
 
 def _label(value: object, names: list[str]) -> str | None:
-    if isinstance(value, int) and names:
-        return names[value] if 0 <= value < len(names) else None  # Hidden test labels are -1.
-    return None if value in (None, "") else str(value)
+    if value in (None, "", -1):  # Hugging Face writes -1 for a hidden label.
+        return None
+    return names[value] if isinstance(value, int) and 0 <= value < len(names) else str(value)
 
 
 def _item(cell: Any, shown: str, label: str | None, folder: Path, spool: Spool) -> Item:

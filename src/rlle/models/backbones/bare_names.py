@@ -8,7 +8,7 @@ import timm
 from rlle.errors import DownloadError, InputError, did_you_mean
 from rlle.models.backbones import google_vit, timm_family, torchvision_family
 from rlle.models.backbones.base import Pretrained, Request
-from rlle.runtime.downloads import UnavailableError
+from rlle.runtime.downloads import UnavailableError, impatient
 from rlle.runtime.events import log
 
 # timm's names for torchvision's architectures, where they differ.
@@ -55,10 +55,11 @@ def load(request: Request) -> Pretrained:
             hint = did_you_mean(name, [*torchvision_family.names(), *timm_family.names()])
             raise InputError(f"No backbone is called '{name}'.{hint or ' Try resnet18 or vit_b_16.'}")
         return timm_family.load(replace(request, name=next(iter(_imagenet_weights(name)), name)))
-    try:
-        return torchvision_family.load(request)
-    except UnavailableError as error:
-        return _from_hub(request, error)
+    with impatient():
+        try:
+            return torchvision_family.load(request)
+        except UnavailableError as error:
+            return _from_hub(request, error)
 
 
 def hub_copies(name: str) -> Iterator[tuple[str, str | None]]:

@@ -15,7 +15,7 @@ from rlle.models.backbones.base import Pretrained, Request, Tensors
 from rlle.models.backbones.torchvision_family import imagenet_classes
 from rlle.models.backbones.weights import load_own_weights, read_weights, restore_into, without_wrappers
 from rlle.models.metadata import Architecture
-from rlle.runtime.hub import hub_file
+from rlle.runtime.hub import folder_file, hub_file
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 # These make timm read or download files. Neither a config nor a checkpoint may pass them.
@@ -102,12 +102,7 @@ def _read_config(path: Path) -> tuple[str, dict[str, Any], dict[str, Any]]:
 
 def _file_of(name: str, candidates: tuple[str, ...]) -> Path:
     kind, _, place = name.partition(":")
-    if kind != "local-dir":
-        return hub_file(place, candidates)
-    for candidate in candidates:
-        if (path := Path(place).expanduser() / candidate).is_file():
-            return path
-    raise InputError(f"{place} has no {' or '.join(candidates)}. Name a folder that timm saved.")
+    return folder_file(place, candidates) if kind == "local-dir" else hub_file(place, candidates)
 
 
 def _weights_file(name: str, config: dict[str, Any]) -> Path:

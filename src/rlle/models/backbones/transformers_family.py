@@ -23,7 +23,7 @@ from rlle.models.backbones.base import Pretrained, Request, Tensors
 from rlle.models.backbones.weights import check_complete, read_weights, without_wrappers
 from rlle.models.graft import remove_layers
 from rlle.models.metadata import Architecture
-from rlle.runtime.hub import hub_file
+from rlle.runtime.hub import folder_file, hub_file
 
 _INTERPOLATIONS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 # A config may use these to pull in code or further files.
@@ -175,13 +175,7 @@ def _preprocessing(saved: dict[str, Any]) -> Preprocessing:
 
 
 def _file(name: str, candidates: tuple[str, ...]) -> Path:
-    folder = Path(name).expanduser()
-    if not folder.is_dir():
-        return hub_file(name, candidates)
-    for candidate in candidates:
-        if (folder / candidate).is_file():
-            return folder / candidate
-    raise InputError(f"{name} has no {' or '.join(candidates)}. Save both the model and its image processor there.")
+    return folder_file(name, candidates) if Path(name).expanduser().is_dir() else hub_file(name, candidates)
 
 
 def _read_json(name: str, file: str) -> dict[str, Any]:

@@ -1,4 +1,5 @@
 import os
+import signal
 import socket
 from types import SimpleNamespace
 
@@ -28,6 +29,7 @@ def _session_environment(tmp_path_factory):
         patch.setenv("RLLE_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("TORCH_HOME", str(tmp_path_factory.mktemp("torch")))
         patch.setenv("TERM", "xterm")
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
         yield
 
 

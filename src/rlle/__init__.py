@@ -17,7 +17,9 @@ __all__ = [
     "Score",
     "Uncertainty",
     "attach",
+    "calibrate",
     "decompose",
+    "drift",
     "evaluate",
     "finetune",
     "graft",
@@ -26,6 +28,7 @@ __all__ = [
     "repulsion",
     "save",
     "score",
+    "select",
 ]
 
 _HOMES = {
@@ -37,7 +40,9 @@ _HOMES = {
     "Score": "reports.rows",
     "Uncertainty": "core.uncertainty",
     "attach": "workflows.attach",
+    "calibrate": "workflows.calibrate",
     "decompose": "core.uncertainty",
+    "drift": "workflows.drift",
     "evaluate": "workflows.evaluate",
     "finetune": "workflows.finetune",
     "graft": "models.graft",
@@ -46,6 +51,7 @@ _HOMES = {
     "repulsion": "core.repulsion",
     "save": "workflows.modules",
     "score": "workflows.score",
+    "select": "workflows.select",
 }
 
 if TYPE_CHECKING:
@@ -57,11 +63,14 @@ if TYPE_CHECKING:
     from rlle.models.graft import graft
     from rlle.reports.rows import Score
     from rlle.workflows.attach import attach
+    from rlle.workflows.calibrate import calibrate
+    from rlle.workflows.drift import drift
     from rlle.workflows.evaluate import evaluate
     from rlle.workflows.finetune import finetune
     from rlle.workflows.info import info
     from rlle.workflows.modules import load, save
     from rlle.workflows.score import score
+    from rlle.workflows.select import select
 else:
 
     def __getattr__(name: str) -> object:

@@ -13,6 +13,7 @@ PathLike = str | os.PathLike[str]
 Method = Literal["fs-rlle", "rlle", "lle", "map"]
 Mode = Literal["auto", "heads", "joint"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
+Novelty = Literal["fused", "epistemic", "total"]
 RepulsionSpace = Literal["probabilities", "logits"]
 Augmentation = Literal["crop", "crop-flip", "none"]
 
@@ -20,6 +21,8 @@ DEFAULT_MODEL = "rlle.safetensors"
 DEFAULT_HEADS = 10
 DEFAULT_FALSE_ALARM = 0.05
 DEFAULT_COVERAGE = 0.95
+DEFAULT_LEVEL = 0.05
+CORRUPTION_IMAGES = 100
 HEAD_EPOCHS = 10
 JOINT_EPOCHS = 3
 JOINT_BATCH_SIZE = 32
@@ -30,6 +33,13 @@ REPULSION_IMAGES = {"heads": 1000, "joint": 10_000}
 def model_path(path: PathLike | None) -> Path:
     """Return the checkpoint to use: the one named, else `$RLLE_MODEL`, else the default file."""
     return Path(path or os.environ.get("RLLE_MODEL") or DEFAULT_MODEL).expanduser()
+
+
+def check_novelty(novelty: Novelty | None, heads: int) -> None:
+    if novelty == "epistemic" and heads == 1:
+        raise InputError(
+            "--novelty epistemic needs several heads: one has nothing to disagree with. Use fused or total."
+        )
 
 
 def _as_text(value: object) -> object:
@@ -50,6 +60,7 @@ def _as_channels(value: object) -> object:
 
 
 Text = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
+Texts = Annotated[tuple[Text, ...], BeforeValidator(_as_list)]
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(gt=0, lt=1)]
@@ -73,7 +84,7 @@ class Settings(BaseModel):
             if problem["type"] == "extra_forbidden":
                 hint = did_you_mean(key, cls.model_fields, 1)
                 raise InputError(f"{prefix}'{key}' is not a setting.{hint}") from None
-            name = key if origin else "--" + key.replace("_", "-")
+            name = key if origin else ("-" if len(key) == 1 else "--") + key.replace("_", "-")
             reason = problem["msg"].removeprefix("Input ").removeprefix("Value error, ")
             raise InputError(f"{prefix}{name} can't be {problem['input']!r:.80}: {reason}.") from None
 
@@ -90,10 +101,40 @@ class RuntimeSettings(Settings):
 class ScoreSettings(RuntimeSettings):
     """How predictions become verdicts."""
 
+    model: Text | None = None
+    novelty: Novelty | None = None
     false_alarm: Share = DEFAULT_FALSE_ALARM
     coverage: Share = DEFAULT_COVERAGE
     top_k: Count | None = None
     bit_depth: BitDepth | None = None
+
+
+class EvaluateSettings(ScoreSettings):
+    baselines: Texts = ()
+    train: Text | None = None
+    ambiguous: Text | None = None
+    corruptions: bool = False
+    corrupted: Text | None = None
+    corruption_images: Count | None = None
+    require: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = ()
+    output: Text | None = None
+    html: Text | None = None
+    plots: Text | None = None
+
+
+class CalibrateSettings(ScoreSettings):
+    unlabelled: bool = False
+    output: Text | None = None
+    report: Text | None = None
+
+
+class DriftSettings(ScoreSettings):
+    level: Annotated[float, Field(ge=1e-4, lt=1)] = DEFAULT_LEVEL  # The permutation test resolves no less.
+    output: Text | None = None
+
+
+class SelectSettings(ScoreSettings):
+    n: Count
 
 
 class AttachSettings(Settings):
@@ -117,7 +158,7 @@ class FinetuneSettings(AttachSettings, RuntimeSettings):
     model: Text | None = None
     data: Text | None = None
     val: Text | None = None
-    repulsion: Annotated[tuple[Text, ...], BeforeValidator(_as_list)] = ()
+    repulsion: Texts = ()
     method: Method = "fs-rlle"
     mode: Mode = "auto"
     epochs: Count | None = None
@@ -130,6 +171,7 @@ class FinetuneSettings(AttachSettings, RuntimeSettings):
     weight_decay: Annotated[float, Field(ge=0)] = 0.01
     augment: Augmentation = "crop"
     holdout: Share = 0.15
+    novelty: Novelty | None = None
     unlabelled: bool = False
     resume: bool = False
     report: Text | None = None
@@ -143,6 +185,44 @@ class RuntimeOptions(TypedDict, total=False):
     precision: Precision | None
     batch_size: int | None
     workers: int | None
+
+
+class _ModelOptions(RuntimeOptions, total=False):
+    model: PathLike | None
+    novelty: Novelty | None
+    false_alarm: float | None
+    bit_depth: int | None
+
+
+class ScoreOptions(_ModelOptions, total=False):
+    coverage: float | None
+    top_k: int | None
+
+
+class EvaluateOptions(_ModelOptions, total=False):
+    coverage: float | None
+    baselines: str | Sequence[str] | None
+    train: PathLike | None
+    ambiguous: PathLike | None
+    corruptions: bool | None
+    corrupted: PathLike | None
+    corruption_images: int | None
+    require: str | Sequence[str] | None
+    output: PathLike | None
+    html: PathLike | None
+    plots: PathLike | None
+
+
+class CalibrateOptions(_ModelOptions, total=False):
+    coverage: float | None
+    unlabelled: bool | None
+    output: PathLike | None
+    report: PathLike | None
+
+
+class DriftOptions(_ModelOptions, total=False):
+    level: float | None
+    output: PathLike | None
 
 
 class AttachOptions(TypedDict, total=False):
@@ -175,6 +255,7 @@ class FinetuneOptions(AttachOptions, RuntimeOptions, total=False):
     weight_decay: float | None
     augment: Augmentation | None
     holdout: float | None
+    novelty: Novelty | None
     unlabelled: bool | None
     resume: bool | None
     report: PathLike | None

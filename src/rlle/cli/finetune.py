@@ -5,7 +5,7 @@ import typer
 import rlle
 from rlle.cli import options
 from rlle.cli.options import NETWORK, RUNNING, option, setting, switch
-from rlle.cli.results import finish_with_report
+from rlle.cli.results import arguments_of, finish_with_report
 from rlle.config import (
     HEAD_EPOCHS,
     JOINT_BATCH_SIZE,
@@ -14,6 +14,7 @@ from rlle.config import (
     Augmentation,
     Method,
     Mode,
+    Novelty,
     RepulsionSpace,
 )
 from rlle.reports.summaries import finetune_summary
@@ -93,13 +94,16 @@ def finetune(
     augment: Annotated[
         Augmentation | None, setting("augment", "How joint mode varies the images.", panel=_TRAINING)
     ] = None,
+    novelty: Annotated[
+        Novelty | None, setting("novelty", "The score that decides what is unknown.", panel=_TRAINING, default="fused")
+    ] = None,
     seed: options.Seed = None,
     recipe: Annotated[
         str | None, option("--recipe", help="These settings as YAML. Flags beat it.", metavar="FILE")
     ] = None,
     resume: Annotated[bool, switch("--resume", "Go on with an interrupted run of the same command.")] = False,
     output: options.CheckpointOutput = None,
-    report: Annotated[str | None, setting("report", "Save the JSON report here instead of piping it.", "FILE")] = None,
+    report: options.Report = None,
     device: options.Device = None,
     precision: options.PrecisionChoice = None,
     batch_size: Annotated[
@@ -117,8 +121,5 @@ def finetune(
 
     The heads learn to agree on --data, and to disagree on the --repulsion images.
     """
-    # A switch that is off, or a list that is empty, was not given, and must not overrule the recipe.
-    given = {name: value for name, value in context.params.items() if value is not False and value not in ((), [])}
-    given.pop("skip_unreadable", None)
-    result = rlle.finetune(**given)
+    result = rlle.finetune(**arguments_of(context))
     finish_with_report(result, finetune_summary(result), saved=bool(report), skip_unreadable=skip_unreadable)

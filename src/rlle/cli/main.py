@@ -7,21 +7,25 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Annotated
 
 import typer
 
 from rlle import __version__
-from rlle.cli import attach, demo, evaluate, finetune, info, score
+from rlle.cli import attach, calibrate, demo, drift, evaluate, finetune, info, score, select
 from rlle.cli.options import switch
-from rlle.cli.terminal import reporting, say
+from rlle.cli.terminal import discard_output, reporting, say
 from rlle.errors import InputError, RlleError, first_line, is_disk_full
 
 _INTERRUPTED, _TERMINATED = 130, 143
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-for command in (finetune.finetune, evaluate.evaluate, score.score, attach.attach, info.info, demo.demo):
+for command in (
+    *(finetune.finetune, evaluate.evaluate, score.score),
+    *(calibrate.calibrate, drift.drift, select.select),
+    *(attach.attach, info.info, demo.demo),
+):
     app.command()(command)
 
 
@@ -59,7 +63,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             sys.stdout.flush()
             return code
         except BrokenPipeError:  # The reader has all that it wants.
-            _discard_output()
+            discard_output()
             return 0
         except KeyboardInterrupt:
             return _INTERRUPTED
@@ -73,7 +77,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             try:
                 sys.stdout.flush()
             except OSError:
-                _discard_output()
+                discard_output()
             return failure.exit_code
 
 
@@ -112,12 +116,6 @@ def _prepare_streams() -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-
-
-def _discard_output() -> None:
-    # Python flushes again as it exits, and would print the same failure.
-    with suppress(OSError):
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 @contextmanager

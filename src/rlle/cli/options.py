@@ -4,7 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
-from rlle.config import DEFAULT_MODEL, FinetuneSettings, Precision
+from rlle.config import DEFAULT_MODEL, FinetuneSettings, Novelty, Precision
+from rlle.reports.formats import Format
 
 DEFAULT_CHECKPOINT = f"$RLLE_MODEL, else {DEFAULT_MODEL}"
 NETWORK, RUNNING = "Backbone", "Running"
@@ -61,3 +62,21 @@ FalseAlarm = Annotated[
     float, typer.Option(metavar="RATE", help="The share of in-distribution images that may be called unknown.")
 ]
 Coverage = Annotated[float, typer.Option(metavar="SHARE", help="How often a label set must hold the true class.")]
+NoveltyChoice = Annotated[
+    Novelty | None, option("--novelty", help="The score that decides what is unknown.", default="the model's")
+]
+
+Sources = Annotated[
+    list[str],
+    typer.Argument(metavar="SRC...", help="Folders, files, globs, tables, archives, or - for paths on standard input."),
+]
+RowFormat = Annotated[
+    Format | None, option("--format", help="How to print the rows.", default="table on a terminal, else jsonl")
+]
+TopK = Annotated[int | None, option("--top-k", help="Add the K most probable classes.", metavar="K")]
+RowOutput = Annotated[
+    str | None, option("-o", "--output", help="Write the rows here; as CSV if it ends in .csv.", metavar="FILE")
+]
+_REPORT_HELP = "Save the JSON report here instead of piping it."
+Report = Annotated[str | None, option("--report", help=_REPORT_HELP, metavar="FILE")]
+ReportOutput = Annotated[str | None, option("-o", "--output", help=_REPORT_HELP, metavar="FILE")]

@@ -1,40 +1,36 @@
-import io
 import sys
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
-from pathlib import Path
-from typing import Annotated, TextIO
+from collections import Counter
+from contextlib import closing, nullcontext
+from typing import Annotated
 
 import typer
 
 import rlle
 from rlle.cli import options
 from rlle.cli.options import option
-from rlle.cli.results import finish
-from rlle.cli.terminal import say
-from rlle.config import DEFAULT_COVERAGE, DEFAULT_FALSE_ALARM, model_path
-from rlle.reports.formats import WRITERS, Format, Layout, wants_colour
+from rlle.cli.results import arguments_of, finish
+from rlle.cli.rows import row_output
+from rlle.cli.terminal import discard_output
+from rlle.config import DEFAULT_COVERAGE, DEFAULT_FALSE_ALARM, ScoreSettings, model_path
+from rlle.errors import InputError
 from rlle.runtime.events import listening
-from rlle.runtime.files import atomic_write, check_outputs
+from rlle.runtime.files import check_outputs
 
 
 def score(
-    sources: Annotated[
-        list[str],
-        typer.Argument(
-            metavar="SRC...", help="Folders, files, globs, tables, archives, or - for paths on standard input."
-        ),
-    ],
+    context: typer.Context,
+    sources: options.Sources,
     model: options.Model = None,
-    format: Annotated[
-        Format | None, option("--format", help="How to print the rows.", default="table on a terminal, else jsonl")
-    ] = None,
+    format: options.RowFormat = None,
+    novelty: options.NoveltyChoice = None,
     false_alarm: options.FalseAlarm = DEFAULT_FALSE_ALARM,
     coverage: options.Coverage = DEFAULT_COVERAGE,
-    top_k: Annotated[int | None, option("--top-k", help="Add the K most probable classes.", metavar="K")] = None,
-    output: Annotated[
-        str | None, option("-o", "--output", help="Write the rows here; as CSV if it ends in .csv.", metavar="FILE")
+    top_k: options.TopK = None,
+    max_unknown: Annotated[
+        float | None,
+        option("--max-unknown", help="Exit with 1 if more than this share, 0 to 1, is unknown.", metavar="SHARE"),
     ] = None,
+    output: options.RowOutput = None,
     bit_depth: options.BitDepth = None,
     device: options.Device = None,
     precision: options.PrecisionChoice = None,
@@ -47,49 +43,47 @@ def score(
     The verdict is unknown (unlike the training images), ambiguous (no single class fits) or ok.
     """
     check_outputs([output], inputs=[model_path(model), *sources])
-    on_terminal = not output and sys.stdout.isatty()
-    if format is None:
-        format = "table" if on_terminal else "csv" if (output or "").lower().endswith(".csv") else "jsonl"
-    rows = rlle.score(
-        *sources,
-        model=model,
-        false_alarm=false_alarm,
-        coverage=coverage,
-        top_k=top_k,
-        bit_depth=bit_depth,
-        device=device,
-        precision=precision,
-        batch_size=batch_size,
-        workers=workers,
-    )
-    layout = Layout(rlle.info(model)["classes"], bool(top_k), on_terminal and wants_colour(sys.stdout))
-    unreadable = 0
-    with nullcontext() if output or _bar_fits() else listening(None), closing(rows), _destination(output) as stream:
-        write = None
+    if max_unknown is not None:
+        _check_gate(max_unknown, model, false_alarm)
+    rows = rlle.score(*sources, **arguments_of(context, "format", "output", "max_unknown"))
+    counts: Counter[str | None] = Counter()
+    with (
+        nullcontext() if output or _bar_fits() else listening(None),
+        closing(rows),
+        row_output(output, format, model, top_k=bool(top_k)) as write,
+    ):
         for row in rows:
-            write = write or WRITERS[format](stream, layout)  # No header before the input has proved usable.
-            write(row)
-            stream.flush()
-            if row.error:
-                unreadable += 1
-                if not (on_terminal and format == "table"):
-                    say("warning", f"Can't read {row.path}: {row.error}.")
-    finish(unreadable, skip_unreadable)
+            counts["error" if row.error else row.verdict] += 1
+            try:
+                write(row)
+            except BrokenPipeError:
+                if max_unknown is None:
+                    raise
+                discard_output()  # A gate never passes in silence, so the rest is still counted.
+        failures = [] if max_unknown is None else _gate_failures(counts, max_unknown)
+    finish(counts["error"], skip_unreadable, failures)
+
+
+def _check_gate(max_unknown: float, model: str | None, false_alarm: float) -> None:
+    if not 0 <= max_unknown <= 1:
+        raise InputError(f"--max-unknown can't be {max_unknown:g}: it is a share from 0 to 1, such as 0.1.")
+    settings, calibration = ScoreSettings.checked({"false_alarm": false_alarm}), rlle.info(model)["calibration"]
+    from rlle.workflows.checks import require_verdicts
+
+    require_verdicts(calibration and calibration["images"], settings.false_alarm)
+
+
+def _gate_failures(counts: Counter[str | None], max_unknown: float) -> list[str]:
+    readable, unknown = counts.total() - counts["error"], counts["unknown"]
+    if not readable:
+        raise InputError("Can't check --max-unknown: no image could be read.")
+    if unknown / readable <= max_unknown:
+        return []
+    return [
+        f"{unknown:,} of {readable:,} images ({unknown / readable:.1%}) are unknown: --max-unknown is {max_unknown:g}."
+    ]
 
 
 def _bar_fits() -> bool:
     """A bar would tear rows that reach the same terminal, as they may through a pipe."""
     return not sys.stderr.isatty() or (sys.stdout.seekable() and not sys.stdout.isatty())
-
-
-@contextmanager
-def _destination(output: str | None) -> Iterator[TextIO]:
-    if not output:
-        yield sys.stdout
-        return
-    with atomic_write(Path(output)) as file:
-        text = io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="")
-        try:
-            yield text
-        finally:
-            text.detach()

@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 from rich.console import Console, RenderableType
@@ -14,7 +14,7 @@ from rich.text import Text
 from rlle.reports.formats import printable
 from rlle.runtime.events import Advance, listening, log
 
-_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "cyan"}
+_STYLES = {"error": "bold red", "failed": "bold red", "warning": "bold yellow", "note": "cyan"}
 _SECONDS_BETWEEN_LINES = 15.0
 _WIDTH_OFF_TERMINAL = 120
 
@@ -42,6 +42,12 @@ def show(renderable: RenderableType, *, result: bool = False) -> None:
         console.print(renderable)
     stream.write("".join(line.rstrip() + "\n" for line in captured.get().splitlines()))
     stream.flush()
+
+
+def discard_output() -> None:
+    """Python flushes standard output again as it exits, and would print the same failure."""
+    with suppress(OSError):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 class _Handler(logging.Handler):

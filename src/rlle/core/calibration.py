@@ -1,7 +1,7 @@
 """Temperature, p-values, label sets and verdicts, from images that training never saw."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 from typing import Literal
@@ -9,6 +9,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from rlle.config import Novelty
+from rlle.core.novelty import Scaling, fuse
 from rlle.core.prediction import Prediction
 from rlle.core.uncertainty import log_probabilities
 
@@ -21,7 +23,7 @@ _LOG_TEMPERATURE_DEVIATION = 0.5
 
 @dataclass(frozen=True)
 class Calibration:
-    """What is kept of the calibration images. Every tensor has shape [images]."""
+    """What is kept of the calibration images. Every tensor has one row for each."""
 
     temperature: float
     scores: dict[str, Tensor]
@@ -29,9 +31,24 @@ class Calibration:
     predicted: Tensor
     nonconformity: Tensor | None
     """One minus the true class's probability, at an out-of-fold temperature. None without labels."""
+    evidence: Tensor | None = None
+    """The parts of `fused` novelty, [images, parts]."""
 
     def __len__(self) -> int:
         return len(self.predicted)
+
+    @property
+    def scaling(self) -> Scaling | None:
+        return None if self.evidence is None else Scaling.of(self.evidence)
+
+    def by(self, novelty: Novelty) -> "Calibration":
+        """Return the same images' calibration for another definition of novelty."""
+        if novelty != "fused":
+            return replace(self, scores=self.scores | {"novelty": self.scores[novelty]})
+        assert self.evidence is not None
+        return replace(
+            self, scores=self.scores | {"novelty": fuse(self.evidence, Scaling.leaving_each_out(self.evidence))}
+        )
 
     @cached_property
     def _sorted_novelty(self) -> Tensor:
@@ -66,10 +83,10 @@ class Decisions:
 def calibrate(prediction: Prediction, labels: Tensor | None) -> Calibration:
     """Keep what verdicts need of the predictions on held-out images, whose `labels` may be unknown."""
     if labels is None:
-        return Calibration(1.0, prediction.scores, prediction.labels, None)
+        return Calibration(1.0, prediction.scores, prediction.labels, None, prediction.evidence)
     true_class = out_of_fold_log_probs(prediction.log_probs, labels).gather(1, labels[:, None])[:, 0]
     temperature = fit_temperature(prediction.log_probs, labels)
-    return Calibration(temperature, prediction.scores, prediction.labels, -true_class.expm1())
+    return Calibration(temperature, prediction.scores, prediction.labels, -true_class.expm1(), prediction.evidence)
 
 
 def decide(

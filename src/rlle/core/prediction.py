@@ -1,25 +1,20 @@
 """What the heads say about a set of images, before calibration."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from rlle.config import Novelty
 from rlle.core.heads import Heads
+from rlle.core.novelty import Landmarks, Scaling, evidence_of, fuse, geometry
 from rlle.core.uncertainty import Uncertainty, decompose, log_mean, log_probabilities
-
-# Checkpoints name the definition that they were calibrated with. Add new ones; never change one.
-NOVELTY: dict[str, Callable[[Uncertainty], Tensor]] = {
-    "epistemic": lambda uncertainty: uncertainty.epistemic,
-    "total": lambda uncertainty: uncertainty.total,
-}
 
 _LOGITS_AT_ONCE = 1 << 22
 
 
-def default_novelty(heads: int) -> str:
-    """Name the novelty score for a new model. A single head can't disagree with anything."""
+def plain_novelty(heads: int) -> Novelty:
+    """Name the novelty score that needs no training images. A single head can't disagree with anything."""
     return "epistemic" if heads > 1 else "total"
 
 
@@ -30,6 +25,7 @@ class Prediction:
     log_probs: Tensor  # [images, classes]
     uncertainty: Uncertainty
     novelty: Tensor  # [images]
+    evidence: Tensor | None = None  # [images, parts], for a model with landmarks
 
     def __len__(self) -> int:
         return len(self.novelty)
@@ -44,18 +40,44 @@ class Prediction:
         return {"novelty": self.novelty, **self.uncertainty._asdict()}
 
 
-@torch.no_grad()
-def predict(heads: Heads, features: Tensor, *, novelty: str, keeps_layer: bool) -> Prediction:
-    """Run `heads` on features [images, features].
+class Predictor:
+    """Maps features [images, features] to a prediction. The heads must not change while this is in use.
 
-    The prediction is the mean of the heads' probabilities. With `keeps_layer` it comes from the mean of
-    their logits instead, which is the pretrained layer's output.
+    The prediction is the mean of the heads' probabilities. With `keeps_layer` it comes from the mean of their logits
+    instead, which is the pretrained layer's output. Without a `scaling`, `fused` novelty is scaled by the images at
+    hand, each by the others: that is how calibration images are scored.
     """
-    parts = []
-    for chunk in features.split(max(1, _LOGITS_AT_ONCE // (heads.count * heads.classes))):
-        logits = heads(chunk.to(heads.weight.device))  # [chunk, heads, classes]
-        log_probs = log_probabilities(logits.mean(1)) if keeps_layer else log_mean(log_probabilities(logits))
-        parts.append([values.cpu() for values in (log_probs, *decompose(logits))])
-    log_probs, *entropies = (torch.cat(column) for column in zip(*parts, strict=True))
-    uncertainty = Uncertainty(*entropies)
-    return Prediction(log_probs, uncertainty, NOVELTY[novelty](uncertainty))
+
+    def __init__(
+        self,
+        heads: Heads,
+        *,
+        novelty: Novelty,
+        keeps_layer: bool = False,
+        landmarks: Landmarks | None = None,
+        scaling: Scaling | None = None,
+    ) -> None:
+        self._heads, self._novelty, self._keeps_layer, self._scaling = heads, novelty, keeps_layer, scaling
+        device, mean_weight = heads.weight.device, heads.weight.detach().mean(0)
+        self._landmarks = landmarks and Landmarks(landmarks.centre.to(device), landmarks.prototypes.to(device))
+        self._mean_weight = mean_weight - mean_weight.mean(0)  # What all classes share would cost digits.
+
+    @torch.no_grad()
+    def __call__(self, features: Tensor) -> Prediction:
+        heads = self._heads
+        chunks = features.split(max(1, _LOGITS_AT_ONCE // (heads.count * heads.classes)))
+        columns = zip(*(self._measure(chunk.to(heads.weight.device)) for chunk in chunks), strict=True)
+        log_probs, total, aleatoric, epistemic, *placed = map(torch.cat, columns)
+        uncertainty = Uncertainty(total, aleatoric, epistemic)
+        evidence = evidence_of(epistemic, *placed) if placed else None
+        if self._novelty != "fused":
+            return Prediction(log_probs, uncertainty, getattr(uncertainty, self._novelty), evidence)
+        assert evidence is not None
+        novelty = fuse(evidence, self._scaling or Scaling.leaving_each_out(evidence))
+        return Prediction(log_probs, uncertainty, novelty, evidence)
+
+    def _measure(self, features: Tensor) -> list[Tensor]:
+        logits = self._heads(features)  # [images, heads, classes]
+        log_probs = log_probabilities(logits.mean(1)) if self._keeps_layer else log_mean(log_probabilities(logits))
+        placed = [geometry(features, logits.mean(1), self._mean_weight, self._landmarks)] if self._landmarks else []
+        return [values.cpu() for values in (log_probs, *decompose(logits), *placed)]

@@ -1,7 +1,7 @@
 """Turn what the user wrote for SRC into images."""
 
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
@@ -15,7 +15,7 @@ from rlle.data.sources.base import Source, Split
 from rlle.data.sources.folders import folder_items, glob_matches, is_image_file, split_folder, stdin_items
 from rlle.data.sources.parquet import parquet_items
 from rlle.data.sources.tables import table_items
-from rlle.errors import EmptySourceError, InputError, did_you_mean
+from rlle.errors import EmptySourceError, InputError, did_you_mean, listing
 from rlle.runtime.events import log
 
 Reader = Callable[[str, Split | None], Iterable[Item]]
@@ -67,6 +67,28 @@ def open_source(source: PathLike, split: Split | None = None, *, other_names: Co
     if not (first := list(islice(items, 1))):
         raise EmptySourceError(f"No images in {text}. {_advice_for_empty(text)}")
     return Source(text, chain(first, items))
+
+
+def open_sources(sources: Sequence[PathLike]) -> Source:
+    """Join several sources. A shell's `photos/*` may name notes and empty folders too, so one with images is enough."""
+    opened, empty = [], []
+    for source in sources:
+        try:
+            opened.append(open_source(source))
+        except EmptySourceError as error:
+            empty.append((source, error))
+    if not opened:
+        raise empty[0][1] if empty else InputError("No source given. Name a folder or a file of images.")
+    if empty:
+        log.warning("No images in %s.", listing(str(source) for source, _ in empty))
+    builtins = {each.builtin for each in opened}
+    return Source(
+        listing((each.name for each in opened), 3),
+        chain(*opened),
+        builtin=builtins.pop() if len(builtins) == 1 else None,
+        live=any(each.live for each in opened),
+        parts=tuple(opened),
+    )
 
 
 def _reader(path: str) -> Reader | None:

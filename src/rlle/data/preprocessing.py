@@ -27,9 +27,14 @@ class Preprocessing(BaseModel):
     bit_depth: BitDepth | None = None
     """How many bits of a deep image are in use. None reads all 16."""
 
+    @property
+    def short_side(self) -> int:
+        """The least that a picture's short side must have for resizing to enlarge nothing."""
+        return int(np.max(self.resize))
+
     def decoding(self) -> Decoding:
         # At twice the target size, a reduced JPEG decode is within a grey level of a full one.
-        return Decoding(least_side=2 * int(np.max(self.resize)), bit_depth=self.bit_depth)
+        return Decoding(least_side=2 * self.short_side, bit_depth=self.bit_depth)
 
     def at_bit_depth(self, bit_depth: int | None) -> "Preprocessing":
         return self.model_copy(update={"bit_depth": bit_depth or self.bit_depth})

@@ -1,15 +1,19 @@
 """Save and load the one file that holds a model. docs/checkpoint.md has the format."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import cast, get_args
 
 import torch
 from torch import Tensor
 
 from rlle import __version__
+from rlle.config import Novelty, check_novelty
 from rlle.core.calibration import Calibration
 from rlle.core.heads import heads_from
-from rlle.core.prediction import NOVELTY, Prediction, default_novelty, predict
+from rlle.core.novelty import PARTS, Landmarks
+from rlle.core.prediction import Predictor, plain_novelty
 from rlle.errors import InputError, first_line
 from rlle.models.backbones import family
 from rlle.models.ensemble import Classifier
@@ -25,26 +29,44 @@ from rlle.models.metadata import (
 )
 from rlle.models.tensor_files import write_tensors
 
-_BACKBONE, _HEADS, _CALIBRATION = "members.0.backbone.", "members.0.heads.", "calibration."
+_BACKBONE, _HEADS, _LANDMARKS = "members.0.backbone.", "members.0.heads.", "members.0.landmarks."
+_CALIBRATION = "calibration."
 _SCORES = ("novelty", "total", "aleatoric", "epistemic")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     classifier: Classifier
-    novelty: str
+    novelty: Novelty
     keeps_layer: bool = False
     """Labels come from the heads' mean logits, which are the pretrained layer's."""
+    landmarks: Landmarks | None = None
     calibration: Calibration | None = None
     calibration_precision: str = "fp32"
+    calibration_data: str | None = None
     training: TrainingRecord | None = None
 
     @classmethod
     def uncalibrated(cls, classifier: Classifier, *, keeps_layer: bool = False) -> "Checkpoint":
-        return cls(classifier, default_novelty(classifier.heads.count), keeps_layer)
+        return cls(classifier, plain_novelty(classifier.heads.count), keeps_layer)
 
-    def predict(self, features: Tensor) -> Prediction:
-        return predict(self.classifier.heads, features, novelty=self.novelty, keeps_layer=self.keeps_layer)
+    def with_novelty(self, novelty: Novelty) -> "Checkpoint":
+        """Base the verdicts on another score, with the same calibration images."""
+        check_novelty(novelty, self.classifier.heads.count)
+        if novelty == "fused" and self.landmarks is None:
+            raise InputError("--novelty fused needs what `rlle finetune` keeps of the training images. Run that first.")
+        return replace(self, novelty=novelty, calibration=self.calibration and self.calibration.by(novelty))
+
+    @cached_property
+    def predict(self) -> Predictor:
+        """Use this only once the heads are trained, and on their device."""
+        return Predictor(
+            self.classifier.heads,
+            novelty=self.novelty,
+            keeps_layer=self.keeps_layer,
+            landmarks=self.landmarks,
+            scaling=self.calibration.scaling if self.calibration else None,
+        )
 
     @property
     def metadata(self) -> Metadata:
@@ -62,6 +84,7 @@ class Checkpoint:
                 labelled=calibration.nonconformity is not None,
                 temperature=calibration.temperature,
                 precision=self.calibration_precision,
+                data=self.calibration_data,
             )
         return Metadata(
             written_by=f"rlle {__version__}",
@@ -82,9 +105,10 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         _HEADS: classifier.heads.state_dict(),
     }
     if (calibration := checkpoint.calibration) is not None:
-        groups[_CALIBRATION] = {**calibration.scores, "predicted": calibration.predicted}
-        if calibration.nonconformity is not None:
-            groups[_CALIBRATION]["nonconformity"] = calibration.nonconformity
+        kept = {name: getattr(calibration, name) for name in ("predicted", "nonconformity", "evidence")}
+        groups[_CALIBRATION] = calibration.scores | {name: each for name, each in kept.items() if each is not None}
+    if checkpoint.landmarks:
+        groups[_LANDMARKS] = vars(checkpoint.landmarks)
     tensors = {prefix + name: tensor for prefix, group in groups.items() for name, tensor in group.items()}
     write_tensors(path, tensors, {METADATA_KEY: checkpoint.metadata.to_json()}, backup=True)
 
@@ -92,22 +116,27 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
 def load_checkpoint(path: Path) -> Checkpoint:
     """Load on the CPU, from this file alone."""
     with open_checkpoint(path, "pt") as (metadata, handle):
-        if len(metadata.members) > 1 or metadata.novelty not in NOVELTY:
+        if len(metadata.members) > 1 or metadata.novelty not in get_args(Novelty):
             raise InputError(f"{path} was written by {metadata.written_by}, and uses its features. Upgrade rlle.")
         names = handle.keys()
-        backbone, heads, calibration = (
+        backbone, heads, landmarks, calibration = (
             {name.removeprefix(prefix): handle.get_tensor(name) for name in names if name.startswith(prefix)}
-            for prefix in (_BACKBONE, _HEADS, _CALIBRATION)
+            for prefix in (_BACKBONE, _HEADS, _LANDMARKS, _CALIBRATION)
         )
     try:
         classifier = _classifier(metadata, backbone, heads)
         record = metadata.calibration
+        fused = bool(landmarks) or metadata.novelty == "fused"
+        if fused and not record:
+            raise ValueError("it has landmarks and no calibration")
         return Checkpoint(
             classifier,
-            metadata.novelty,
+            cast(Novelty, metadata.novelty),
             metadata.keeps_layer,
-            _calibration(record, calibration) if record else None,
+            _landmarks(landmarks, classifier.heads.features) if fused else None,
+            _calibration(record, calibration, fused) if record else None,
             record.precision if record else "fp32",
+            record.data if record else None,
             metadata.training,
         )
     except InputError as error:
@@ -134,9 +163,19 @@ def _classifier(metadata: Metadata, backbone: dict[str, Tensor], heads: dict[str
     ).eval()
 
 
-def _calibration(record: CalibrationRecord, tensors: dict[str, Tensor]) -> Calibration:
-    if any(tensor.shape != (record.images,) for tensor in tensors.values()):
+def _landmarks(tensors: dict[str, Tensor], features: int) -> Landmarks:
+    centre, prototypes = (tensors[name].float().clone() for name in ("centre", "prototypes"))
+    if centre.shape != (features,) or prototypes.shape[1:] != (features,) or not len(prototypes):
+        raise ValueError("its landmarks don't match its description")
+    return Landmarks(centre, prototypes)
+
+
+def _calibration(record: CalibrationRecord, tensors: dict[str, Tensor], fused: bool) -> Calibration:
+    evidence = tensors.pop("evidence").clone() if fused else None
+    if any(tensor.shape != (record.images,) for tensor in tensors.values()) or (
+        evidence is not None and evidence.shape != (record.images, len(PARTS))
+    ):
         raise ValueError("its calibration doesn't match its description")
     scores = {name: tensors[name].clone() for name in _SCORES}
     nonconformity = tensors["nonconformity"].clone() if record.labelled else None
-    return Calibration(record.temperature, scores, tensors["predicted"].clone(), nonconformity)
+    return Calibration(record.temperature, scores, tensors["predicted"].clone(), nonconformity, evidence)

@@ -19,7 +19,7 @@ from rlle.models.folding import for_inference
 from rlle.models.graft import example_images
 from rlle.models.tensor_files import fingerprint
 from rlle.runtime.device import Compute
-from rlle.runtime.events import log, progress
+from rlle.runtime.events import listening, log, progress
 
 # Part of the cache's key. Raise it when decoding or cropping changes, or cached features go stale.
 _PIPELINE_VERSION = 1
@@ -41,6 +41,11 @@ class Features:
         rows = np.flatnonzero(keep).tolist()
         return Features([self.items[row] for row in rows], [self.digests[row] for row in rows], self.values[rows])
 
+    def without_repeats(self) -> "Features":
+        """Keep the first of the images that have the same content."""
+        first = {digest: row for row, digest in reversed(list(enumerate(self.digests)))}
+        return self.where([first[digest] == row for row, digest in enumerate(self.digests)])
+
 
 class Extractor:
     """A classifier's backbone on the fast path. Its weights must not change while this is in use."""
@@ -58,14 +63,20 @@ class Extractor:
             for batch in batches:
                 yield batch, self._run(batch.pixels)
 
-    def extract(self, items: Sequence[Item], title: str) -> Features:
-        """Return the features of all `items`, from the cache where it has them. Copies are computed once."""
+    def extract(self, items: Sequence[Item], title: str | None) -> Features:
+        """Return the features of all `items`, from the cache where it has them. Copies are computed once.
+
+        Without a `title`, no progress is shown.
+        """
+        if title is None:
+            with listening(None):
+                return self.extract(items, "")
         digests = self._digests(items, title)
         distinct = {digest: item for item, digest in zip(items, digests, strict=True) if isinstance(digest, bytes)}
         rows: dict[bytes, np.ndarray | str] = dict(self._cache.read(distinct)) if self._cache else {}
         if missing := {digest: item for digest, item in distinct.items() if digest not in rows}:
             rows.update(zip(missing, self._compute_rows(missing, title), strict=True))
-        elif rows:
+        elif rows and title:
             log.info("%s: using cached features.", title)
 
         kept = []

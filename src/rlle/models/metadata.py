@@ -59,6 +59,7 @@ class CalibrationRecord(Record):
     labelled: bool
     temperature: Positive
     precision: str
+    data: str | None = None
 
 
 class TrainingRecord(Record):

@@ -1,6 +1,7 @@
 """The parts that every JSON report shares."""
 
 import json
+import math
 import platform
 from collections.abc import Iterable
 from importlib.metadata import version
@@ -12,6 +13,7 @@ from rlle.models.metadata import Metadata
 from rlle.runtime.files import atomic_write
 
 if TYPE_CHECKING:
+    from rlle.core.calibration import Calibration
     from rlle.data.items import Unreadable
     from rlle.runtime.device import Compute
 
@@ -44,7 +46,18 @@ def describe_model(metadata: Metadata, path: Path) -> Document:
     }
 
 
-def describe_environment(compute: "Compute") -> Document:
+def describe_run(metadata: Metadata, path: Path, compute: "Compute") -> Document:
+    """Return how every report starts."""
+    return {"schema": SCHEMA, "model": describe_model(metadata, path), "environment": _describe_environment(compute)}
+
+
+def describe_threshold(calibration: "Calibration | None", false_alarm: float) -> float | None:
+    """Return the novelty above which an image is unknown; None if no image can be."""
+    threshold = math.inf if calibration is None else calibration.novelty_threshold(false_alarm)
+    return threshold if math.isfinite(threshold) else None
+
+
+def _describe_environment(compute: "Compute") -> Document:
     return {
         "rlle": __version__,
         "python": platform.python_version(),

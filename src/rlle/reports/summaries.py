@@ -1,6 +1,6 @@
 """Reports, condensed for a person to read."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from rich.console import Group, RenderableType
 from rich.table import Table
@@ -9,6 +9,13 @@ from rich.text import Text
 from rlle.errors import listing
 from rlle.reports.documents import Document
 from rlle.reports.formats import printable
+
+_SHIFT_ROWS = (
+    ("accuracy", "accuracy", ".1%"),
+    ("NLL", "nll", ".3f"),
+    ("ECE", "ece", ".3f"),
+    ("unknown", "unknown", ".1%"),
+)
 
 
 def model_summary(model: Document) -> RenderableType:
@@ -41,7 +48,7 @@ def finetune_summary(report: Document) -> RenderableType:
         [
             *_model_facts(report["model"]),
             ("Held out", quality),
-            ("Unknown", f"{rule}, at a false-alarm rate of {targets['false_alarm']:.0%}"),
+            ("Unknown", f"{rule}, at a false-alarm rate of {100 * targets['false_alarm']:g}%"),
             ("Saved", f"{report['model']['path']}, after {report['seconds']:.0f} s"),
         ]
     )
@@ -49,25 +56,74 @@ def finetune_summary(report: Document) -> RenderableType:
 
 def evaluation_summary(report: Document) -> RenderableType:
     known, targets = report["in_distribution"], report["targets"]
+
+    def share(key: str) -> str:
+        interval = known["intervals"][key]
+        return f"{_percent(known[key])} ({100 * interval['low']:.1f} to {100 * interval['high']:.1f})"
+
     facts = [("Images", f"{known['n']:,} from {known['source']}")]
     if known["accuracy"] is not None:
-        facts += [("Accuracy", _percent(known["accuracy"])), ("NLL, ECE", f"{known['nll']:.3f}, {known['ece']:.3f}")]
+        facts += [("Accuracy", share("accuracy")), ("NLL, ECE", f"{known['nll']:.3f}, {known['ece']:.3f}")]
     for title, key, target in (
         ("False alarms", "false_alarm_rate", "false_alarm"),
         ("Coverage", "coverage", "coverage"),
     ):
         if known[key] is not None:
-            facts.append((title, f"{_percent(known[key])} (target {100 * targets[target]:g}%)"))
-    if not report["ood"]:
-        return _facts(facts)
-    table = Table("OOD set", box=None, pad_edge=False)
-    for title in ("images", "unknown", "AUROC: novelty", "epistemic", "total"):
-        table.add_column(title, justify="right")
-    for name, section in report["ood"].items():
-        aurocs = [f"{scores['auroc']:.3f}" for scores in section["scores"].values()]
-        unknown = _percent(section["verdicts"]["unknown"]) if section["verdicts"] else "-"
-        table.add_row(Text(printable(name)), f"{section['n']:,}", unknown, *aurocs)
-    return Group(_facts(facts), "", table)
+            facts.append((title, f"{share(key)}, target {100 * targets[target]:g}%"))
+    parts: list[RenderableType] = [_facts(facts)]
+    if ood := report["ood"]:
+        sizes = ["images", *(f"{each['n']:,}" for each in ood.values())]
+        caught = ["unknown", *(_percent(each["verdicts"] and each["verdicts"]["unknown"]) for each in ood.values())]
+        parts += ["", _table(["OOD set", *ood], [sizes, caught, *_auroc_rows(ood)])]
+    if ambiguous := report.get("ambiguous"):
+        parts += [
+            "",
+            _facts([("Ambiguous", f"{ambiguous['n']:,} images, aleatoric AUROC {ambiguous['aleatoric_auroc']:.3f}")]),
+        ]
+        if ood:
+            parts.append(_table(["Against them", *ood], _auroc_rows(ambiguous["ood"])))
+    if corruptions := report.get("corruptions"):
+        cells = corruptions["by_severity"]
+        rows = [
+            [title, *("-" if cell[key] is None else format(cell[key], style) for cell in cells.values())]
+            for title, key, style in _SHIFT_ROWS
+        ]
+        parts += ["", _table(["Corruption severity", *cells], rows)]
+    return Group(*parts)
+
+
+def drift_summary(report: Document) -> RenderableType:
+    def finding(verdict: str, test: Document) -> str:
+        return f"{verdict} (effect size {test['effect_size']:.2f}, p = {test['p_value']:.2g})"
+
+    mix, calibration = report["class_mix"], report["model"]["calibration"]
+    facts = [
+        ("Images", f"{report['n']:,} from {report['source']}, against {calibration['images']:,} calibration images"),
+        ("Drift", finding("yes, the images are less familiar" if report["drift"] else "none found", report)),
+        ("Unknown", f"{_percent(report['unknown'])}, where {100 * report['targets']['false_alarm']:g}% is normal"),
+        ("Class mix", finding("changed" if mix["changed"] else "no change found", mix)),
+    ]
+    if mix["changed"]:
+        moved = sorted(mix["shares"].items(), key=lambda entry: -abs(entry[1]["batch"] - entry[1]["calibration"]))
+        changes = (f"{name} {shares['calibration']:.0%} to {shares['batch']:.0%}" for name, shares in moved[:3])
+        facts.append(("", ", ".join(changes)))
+    return _facts(facts)
+
+
+def _auroc_rows(sets: Document) -> list[list[str]]:
+    return [
+        [f"AUROC of {score}", *(f"{each['scores'][score]['auroc']:.3f}" for each in sets.values())]
+        for score in next(iter(sets.values()))["scores"]
+    ]
+
+
+def _table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for column, title in enumerate(titles):
+        table.add_column(Text(printable(title)), justify="right" if column else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    return table
 
 
 def _model_facts(model: Document) -> list[tuple[str, str]]:
@@ -99,5 +155,5 @@ def _facts(facts: Iterable[tuple[str, str]]) -> Table:
     return grid
 
 
-def _percent(share: float) -> str:
-    return f"{share:.1%}"
+def _percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"

@@ -11,13 +11,28 @@ from rlle.runtime.device import Compute
 from rlle.runtime.events import log
 
 
-def load_for_scoring(path: Path, settings: ScoreSettings, compute: Compute) -> Checkpoint:
+def load_for_scoring(path: Path, settings: ScoreSettings, compute: Compute, *, gated: bool = False) -> Checkpoint:
+    """With `gated`, a model that could never say "unknown" is refused, since it would pass in silence."""
     checkpoint = load_checkpoint(path)
+    if gated:
+        require_verdicts(len(checkpoint.calibration or ()), settings.false_alarm)
+    if settings.novelty:
+        checkpoint = checkpoint.with_novelty(settings.novelty)
     classifier = checkpoint.classifier
     classifier.preprocessing = classifier.preprocessing.at_bit_depth(settings.bit_depth)
     classifier.heads.to(compute.device)
     warn_of_limits(checkpoint, settings)
     return checkpoint
+
+
+def require_verdicts(calibration_images: int | None, false_alarm: float) -> None:
+    if not calibration_images:
+        raise InputError("This check needs a calibrated model. Run `rlle finetune` or `rlle calibrate` on it first.")
+    if calibration_images < (needed := images_for_false_alarm(false_alarm)):
+        raise InputError(
+            f"This check can't be made: a false-alarm rate of {false_alarm:g} takes {needed} calibration images, and "
+            f"the model has {calibration_images}. Run `rlle calibrate` with more, or raise --false-alarm."
+        )
 
 
 def require_images(features: Features, source: str) -> Features:
@@ -33,19 +48,19 @@ def warn_of_limits(checkpoint: Checkpoint, settings: ScoreSettings) -> None:
         state = "heads are not trained" if checkpoint.keeps_layer else "verdicts are not calibrated"
         log.warning(
             "This model's %s, so p_value, label_set and verdict are null. "
-            "Run `rlle finetune --model FILE --data FOLDER` to mend that.",
-            state,
+            "Run `rlle %s --model FILE --data FOLDER` to mend that.",
+            *(state, "finetune" if checkpoint.keeps_layer else "calibrate"),
         )
         return
     if len(calibration) < (needed := images_for_false_alarm(settings.false_alarm)):
         log.warning(
             "No image can be unknown: a false-alarm rate of %g takes %d calibration images, and this model has %d. "
-            "Finetune with more, or raise --false-alarm.",
+            "Run `rlle calibrate` with more, or raise --false-alarm.",
             *(settings.false_alarm, needed, len(calibration)),
         )
     if calibration.nonconformity is not None and len(calibration) < (needed := images_for_coverage(settings.coverage)):
         log.warning(
             "Every label set holds every class: a coverage of %g takes %d calibration images, and this model has %d. "
-            "Finetune with more, or lower --coverage.",
+            "Run `rlle calibrate` with more, or lower --coverage.",
             *(settings.coverage, needed, len(calibration)),
         )

@@ -1,113 +1,125 @@
 """`rlle evaluate`."""
 
-import os
-import re
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Unpack
 
-import torch
-
-from rlle.config import DEFAULT_COVERAGE, DEFAULT_FALSE_ALARM, PathLike, RuntimeOptions, ScoreSettings, model_path
-from rlle.core.calibration import decide
-from rlle.data.labels import class_indices, labelled_only
+from rlle.config import CORRUPTION_IMAGES, EvaluateOptions, EvaluateSettings, PathLike, model_path
+from rlle.data.corruptions.sets import CorruptedSets, made_from, read_published
+from rlle.data.items import Item
+from rlle.data.labels import class_indices, labelled_only, without_labels
 from rlle.data.opening import open_source
+from rlle.data.sources.naming import named_sources
 from rlle.errors import InputError
-from rlle.models.features import Extractor
-from rlle.reports.documents import (
-    SCHEMA,
-    Document,
-    describe_environment,
-    describe_model,
-    describe_unreadable,
-    write_json,
+from rlle.models.checkpoint import Checkpoint
+from rlle.reports.documents import Document, describe_run, describe_threshold, describe_unreadable, write_json
+from rlle.reports.evaluation import (
+    Judged,
+    ambiguous_section,
+    broken_promises,
+    in_distribution_section,
+    ood_section,
+    outline,
 )
-from rlle.reports.evaluation import in_distribution_section, ood_section
+from rlle.reports.gates import parse_gates
 from rlle.runtime.device import choose_compute
 from rlle.runtime.events import log
 from rlle.runtime.files import check_outputs
-from rlle.workflows.checks import load_for_scoring, require_images
+from rlle.workflows.baselines import baseline_names, fit_baselines
+from rlle.workflows.checks import load_for_scoring
+from rlle.workflows.judging import Judge
 
 
 def evaluate(
     data: PathLike,
     *,
-    model: PathLike | None = None,
     ood: Mapping[str, PathLike] | Sequence[PathLike] | PathLike = (),
-    false_alarm: float = DEFAULT_FALSE_ALARM,
-    coverage: float = DEFAULT_COVERAGE,
-    bit_depth: int | None = None,
-    output: PathLike | None = None,
-    **runtime: Unpack[RuntimeOptions],
+    **options: Unpack[EvaluateOptions],
 ) -> Document:
     """Measure a model on labelled `data` and on sets of OOD images, and return the report.
 
-    `ood` maps names to sources, or lists them as `[NAME=]SRC`. With `output`, the report is saved as JSON too.
+    `ood` maps names to sources, or lists them as `[NAME=]SRC`. The options are those of `rlle evaluate`, with
+    underscores for hyphens. A requirement that is not met raises nothing: look at the report's `gates`.
     """
-    settings = ScoreSettings.checked(
-        {"false_alarm": false_alarm, "coverage": coverage, "bit_depth": bit_depth, **runtime}
-    )
-    path = model_path(model)
-    named = _named(ood)
-    check_outputs([output], inputs=[path, data, *named.values()])
+    settings = EvaluateSettings.checked(options)
+    path, named, gates = model_path(settings.model), named_sources(ood), parse_gates(settings.require)
+    baselines = baseline_names(settings.baselines, has_training_images=bool(settings.train))
+    outputs = [settings.output, settings.html, settings.plots and Path(settings.plots, "novelty.png")]
+    check_outputs(outputs, inputs=[path, data, settings.train, settings.ambiguous, settings.corrupted, *named.values()])
     source = open_source(data, "test")
     ood_sources = {name: open_source(text, "test") for name, text in named.items()}
+    ambiguous = open_source(settings.ambiguous, "test") if settings.ambiguous else None
+    train = open_source(settings.train, "train") if settings.train and baselines else None
     compute = choose_compute(settings)
-    checkpoint = load_for_scoring(path, settings, compute)
-    classes = checkpoint.classifier.classes
-    items = labelled_only(list(source), source.name)
-    if class_indices(items, classes, source.name) is None:
+    checkpoint = load_for_scoring(path, settings, compute, gated=bool(gates))
+
+    items = _of_known_classes(list(source), source.name, checkpoint)
+    if items[0].label is None:
         log.warning("%s has no labels, so accuracy and the like are null.", source.name)
-    ood_items = {name: list(each) for name, each in ood_sources.items()}
-
-    extractor = Extractor(checkpoint.classifier, compute)
-    judge = partial(decide, calibration=checkpoint.calibration, false_alarm=false_alarm, coverage=coverage)
-    features = require_images(extractor.extract(items, "In-distribution images"), source.name)
-    known = checkpoint.predict(features.values)
-    labels = class_indices(features.items, classes, source.name)
-    measured = in_distribution_section(known, judge(known), torch.tensor(labels) if labels else None)
-    ood_sections = {}
-    for name, each in ood_sources.items():
-        strange = checkpoint.predict(require_images(extractor.extract(ood_items[name], name), each.name).values)
-        ood_sections[name] = {"source": each.name, **ood_section(known, strange, judge(strange))}
-
-    report = {
-        "schema": SCHEMA,
-        "model": describe_model(checkpoint.metadata, path),
-        "environment": describe_environment(compute),
-        "targets": {"false_alarm": false_alarm, "coverage": coverage},
-        "in_distribution": {"source": source.name, **measured},
-        "ood": ood_sections,
-        "unreadable": describe_unreadable(extractor.unreadable),
+    train_items = _of_known_classes(list(train), train.name, checkpoint) if train else []
+    ood_items = {name: without_labels(each) for name, each in ood_sources.items()}
+    corrupted = _corrupted_sets(settings, items, source.name, checkpoint)
+    targets = {"false_alarm": settings.false_alarm, "coverage": settings.coverage}
+    report: Document = describe_run(checkpoint.metadata, path, compute) | {
+        "targets": targets,
+        "novelty_threshold": describe_threshold(checkpoint.calibration, settings.false_alarm),
     }
-    if output:
-        write_json(report, Path(output))
+    for gate in gates:  # A slip in a key should not cost a pass over the images.
+        gate.value_in(
+            report | outline(list(named), baselines, bool(ambiguous), corrupted.corruptions if corrupted else None)
+        )
+
+    judge = Judge(checkpoint, settings, compute)
+    features = judge.features(items, source.name, "In-distribution images")
+    training = judge.features(train_items, train.name, "Training images") if train else None
+    scorers = fit_baselines(baselines, checkpoint, training)
+
+    def judged(images: Sequence[Item], name: str, title: str) -> Judged:
+        return judge.judge(judge.features(images, name, title), name, scorers)
+
+    known = judge.judge(features, source.name, scorers)
+    strange = {name: judged(ood_items[name], each.name, name) for name, each in ood_sources.items()}
+    unclear = judged(without_labels(ambiguous), ambiguous.name, "Ambiguous images") if ambiguous else None
+    report["in_distribution"] = in_distribution_section(known)
+    report["ood"] = {name: ood_section(known, images) for name, images in strange.items()}
+    if unclear:
+        report["ambiguous"] = ambiguous_section(unclear, known, strange)
+    if corrupted:
+        report["corruptions"] = judge.measure_shift(corrupted)
+    report["unreadable"] = describe_unreadable(judge.extractor.unreadable)
+    report["warnings"] = broken_promises(report["in_distribution"], targets)
+    report["gates"] = [gate.check(report) for gate in gates]
+
+    for warning in report["warnings"]:
+        log.warning("%s", warning)
+    if settings.output:
+        write_json(report, Path(settings.output))
+    if settings.html or settings.plots:
+        from rlle.reports import page  # matplotlib is slow to import.
+
+        plots = page.plots_of(report, known, strange, unclear)
+        if settings.html:
+            html = page.render_page(report, plots, known, strange, checkpoint.classifier.preprocessing)
+            page.write_page(html, Path(settings.html))
+        if settings.plots:
+            page.write_plots(plots, Path(settings.plots))
     return report
 
 
-def _named(ood: Mapping[str, PathLike] | Sequence[PathLike] | PathLike) -> dict[str, PathLike]:
-    if isinstance(ood, Mapping):
-        return dict(ood)
-    named: dict[str, PathLike] = {}
-    for entry in [ood] if isinstance(ood, str | os.PathLike) else ood:
-        text = os.fspath(entry)
-        name, equals, source = text.partition("=")
-        if not equals or not name or os.sep in name or os.path.lexists(text):
-            name, source = _default_name(text), text
-        if name in named:
-            raise InputError(f"Two OOD sets are called '{name}'. Name them apart: --ood NAME={source}.")
-        named[name] = os.path.expanduser(source)  # noqa: PTH111
-    return named
+def _of_known_classes(items: list[Item], source: str, checkpoint: Checkpoint) -> list[Item]:
+    items = labelled_only(items, source)
+    if not items:
+        raise InputError(f"No images in {source}.")
+    class_indices(items, checkpoint.classifier.classes, source)
+    return items
 
 
-def _default_name(text: str) -> str:
-    """Return a folder's name or a file's stem. For a glob, it is the last folder before any wildcard."""
-    if text == "-":
-        return "stdin"
-    path = Path(text.removeprefix("builtin:"))
-    while not path.exists() and re.search(r"[*?\[]", str(path)):
-        path = path.parent
-    if path.is_dir():
-        return path.name if path.name not in ("", "..") else path.resolve().name
-    return path.stem.removesuffix(".tar")
+def _corrupted_sets(
+    settings: EvaluateSettings, items: list[Item], source: str, checkpoint: Checkpoint
+) -> CorruptedSets | None:
+    classifier, limit = checkpoint.classifier, settings.corruption_images
+    if settings.corrupted:
+        return read_published(settings.corrupted, classifier.classes, items, limit=limit)
+    if settings.corruptions:
+        return made_from(items, source, limit=limit or CORRUPTION_IMAGES, side=classifier.preprocessing.short_side)
+    return None

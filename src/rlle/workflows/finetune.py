@@ -1,12 +1,9 @@
 """`rlle finetune`."""
 
-import math
 import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
-
-from torch import Tensor
 
 from rlle.config import (
     FinetuneOptions,
@@ -15,8 +12,6 @@ from rlle.config import (
     ScoreSettings,
     model_path,
 )
-from rlle.core.calibration import calibrate, out_of_fold_log_probs
-from rlle.core.prediction import Prediction
 from rlle.data.bit_depth import detect_bit_depth
 from rlle.data.items import Item
 from rlle.data.opening import open_source
@@ -26,23 +21,21 @@ from rlle.models.checkpoint import Checkpoint, save_checkpoint
 from rlle.models.ensemble import Classifier
 from rlle.models.metadata import TrainingRecord
 from rlle.reports.documents import (
-    SCHEMA,
     Document,
-    describe_environment,
-    describe_model,
+    describe_run,
     describe_unreadable,
     write_json,
 )
-from rlle.reports.evaluation import classification_section
 from rlle.runtime.device import Compute, choose_compute
 from rlle.runtime.events import log
 from rlle.runtime.files import check_outputs
 from rlle.training.resuming import snapshot_path
+from rlle.workflows.calibrate import calibrated
 from rlle.workflows.checks import warn_of_limits
 from rlle.workflows.fitting import fit
 from rlle.workflows.planning import DEFAULT_DATA, announce, decide_on_labels, merge_settings, resolve_settings
 from rlle.workflows.starting import starting_point
-from rlle.workflows.training_data import TrainingData, gather, labels_of, list_images
+from rlle.workflows.training_data import TrainingData, gather, list_images
 
 
 def finetune(*, recipe: PathLike | None = None, **options: Unpack[FinetuneOptions]) -> Document:
@@ -72,26 +65,21 @@ def finetune(*, recipe: PathLike | None = None, **options: Unpack[FinetuneOption
     if settings.repulsion_weight is None:
         settings = settings.model_copy(update={"repulsion_weight": 1 / len(data.training)})
 
-    prediction = fit(checkpoint, data, settings, compute, output)
-    labels = labels_of(data.held_out, classifier)
+    landmarks, held_out = fit(checkpoint, data, settings, compute, output)
+    assert settings.novelty
     checkpoint = replace(
-        checkpoint,
-        calibration=calibrate(prediction, labels),
-        calibration_precision=compute.precision,
-        training=_training_record(source, data, settings),
+        checkpoint, novelty=settings.novelty, landmarks=landmarks, training=_training_record(source, data, settings)
     )
+    targets = ScoreSettings()
+    checkpoint, section = calibrated(checkpoint, held_out, settings.val or source.name, targets, compute)
     save_checkpoint(checkpoint, output)
     if settings.mode == "joint":
         snapshot_path(output).unlink(missing_ok=True)
 
-    targets = ScoreSettings()
     warn_of_limits(checkpoint, targets)
-    report = {
-        "schema": SCHEMA,
-        "model": describe_model(checkpoint.metadata, output),
-        "environment": describe_environment(compute),
+    report = describe_run(checkpoint.metadata, output, compute) | {
         "targets": {"false_alarm": targets.false_alarm, "coverage": targets.coverage},
-        "calibration": _calibration_section(checkpoint, prediction, labels, targets.false_alarm),
+        "calibration": section,
         "unreadable": describe_unreadable(data.unreadable),
         "seconds": round(time.monotonic() - started, 1),
     }
@@ -131,16 +119,3 @@ def _warn_of_leak(start: Checkpoint, data: TrainingData, settings: FinetuneSetti
             "This model may have trained on the images that are now held out for calibration. If so, it will "
             "raise more false alarms than stated. Give images that it never saw with --val."
         )
-
-
-def _calibration_section(
-    checkpoint: Checkpoint, prediction: Prediction, labels: Tensor | None, false_alarm: float
-) -> Document:
-    assert checkpoint.calibration is not None
-    raw = prediction.log_probs
-    threshold = checkpoint.calibration.novelty_threshold(false_alarm)
-    return {
-        **classification_section(raw, raw if labels is None else out_of_fold_log_probs(raw, labels), labels),
-        "temperature": checkpoint.calibration.temperature,
-        "novelty_threshold": threshold if math.isfinite(threshold) else None,
-    }

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from rlle.config import HEAD_EPOCHS, JOINT_BATCH_SIZE, FinetuneSettings
-from rlle.core.prediction import Prediction
+from rlle.core.novelty import Landmarks, find_landmarks
+from rlle.core.prediction import Predictor
 from rlle.data.items import digest_of
+from rlle.data.split import hold_out
 from rlle.errors import RlleError
 from rlle.models.checkpoint import Checkpoint
 from rlle.models.ensemble import Classifier
@@ -24,17 +26,19 @@ from rlle.workflows.training_data import TrainingData, labels_of
 
 _FEW_STEPS = 300
 _LARGE_DROP = 0.1
+# In joint mode each of these costs one more backbone pass.
+_LANDMARK_IMAGES, _LANDMARK_IMAGES_PER_CLASS = 2000, 20
 # What may change between a run and its resumption. Paths may, because the content behind them is compared.
 _FREE_ON_RESUME = {
-    *("resume", "output", "report", "workers", "device"),
+    *("resume", "output", "report", "workers", "device", "novelty"),
     *("model", "weights", "classes", "data", "val", "repulsion"),
 }
 
 
 def fit(
     checkpoint: Checkpoint, data: TrainingData, settings: FinetuneSettings, compute: Compute, output: Path
-) -> Prediction:
-    """Train the checkpoint's classifier in place, and return its prediction for the held-out images."""
+) -> tuple[Landmarks, Features]:
+    """Train the checkpoint's classifier in place. Return its landmarks, and the held-out images as it sees them now."""
     classifier, pool = checkpoint.classifier, [data.training, *data.repulsion.values()]
     images, *repulsion_images = map(len, pool)
     labels = labels_of(data.training, classifier)
@@ -50,10 +54,11 @@ def fit(
         learning_rate=settings.head_lr,
         weight_decay=settings.weight_decay,
     )
-    frozen = checkpoint.predict(data.held_out.values)
+    sample = _landmark_sample(data.training, classifier, settings.seed)
     if snapshots is None:
-        return frozen
+        return _landmarks(sample, checkpoint, settings.seed), data.held_out
 
+    frozen = _predicted(checkpoint, data.held_out)
     assert labels is not None and settings.epochs
     batch_size = settings.batch_size or JOINT_BATCH_SIZE
     schedule = Schedule(
@@ -61,12 +66,33 @@ def fit(
     )
     items = [item for features in pool for item in features.items]
     JointRun(classifier, objective, schedule, settings, compute).run(items, labels, snapshots)
-    held_out = Extractor(classifier, compute, cached=False).extract(data.held_out.items, "Calibration images")
-    if len(held_out) < len(data.held_out):
-        raise RlleError("Some calibration images changed during training. Restore them, and run again with --resume.")
-    finetuned = checkpoint.predict(held_out.values)
-    _warn_of_collapse(frozen, finetuned, labels_of(held_out, classifier))
-    return finetuned
+    extractor = Extractor(classifier, compute, cached=False)
+    sample = extractor.extract(sample.items, "Training images, again")
+    held_out = extractor.extract(data.held_out.items, "Calibration images")
+    if extractor.unreadable:
+        raise RlleError("Some images changed during training. Restore them, and run again with --resume.")
+    _warn_of_collapse(frozen, _predicted(checkpoint, held_out), labels_of(held_out, classifier))
+    return _landmarks(sample, checkpoint, settings.seed), held_out
+
+
+def _predicted(checkpoint: Checkpoint, features: Features) -> Tensor:
+    predictor = Predictor(checkpoint.classifier.heads, novelty="total", keeps_layer=checkpoint.keeps_layer)
+    return predictor(features.values).labels
+
+
+def _landmark_sample(training: Features, classifier: Classifier, seed: int) -> Features:
+    """Draw the same share of each class, with at least one image of it."""
+    wanted = max(_LANDMARK_IMAGES, _LANDMARK_IMAGES_PER_CLASS * len(classifier.classes))
+    if len(training) <= wanted:
+        return training
+    labels = labels_of(training, classifier)
+    classes = [0] * len(training) if labels is None else labels.tolist()
+    return training.where(~hold_out(training.digests, classes, 1 - wanted / len(training), seed))
+
+
+def _landmarks(sample: Features, checkpoint: Checkpoint, seed: int) -> Landmarks:
+    labels = labels_of(sample, checkpoint.classifier)
+    return find_landmarks(sample.values, _predicted(checkpoint, sample) if labels is None else labels, seed)
 
 
 def _snapshots(classifier: Classifier, pool: list[Features], settings: FinetuneSettings, output: Path) -> Snapshots:
@@ -78,11 +104,11 @@ def _snapshots(classifier: Classifier, pool: list[Features], settings: FinetuneS
     return Snapshots(output, identity, resume=settings.resume)
 
 
-def _warn_of_collapse(frozen: Prediction, finetuned: Prediction, labels: Tensor | None) -> None:
+def _warn_of_collapse(frozen: Tensor, finetuned: Tensor, labels: Tensor | None) -> None:
     """Too high a rate can ruin the features while the loss stays finite."""
     if labels is None:
         return
-    before, after = ((each.labels == labels).double().mean().item() for each in (frozen, finetuned))
+    before, after = ((each == labels).double().mean().item() for each in (frozen, finetuned))
     if before - after > _LARGE_DROP:
         log.warning(
             "Finetuning the backbone lowered the held-out accuracy from %.0f%% to %.0f%%. "

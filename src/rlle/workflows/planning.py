@@ -4,7 +4,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rlle.config import DEFAULT_HEADS, JOINT_EPOCHS, REPULSION_IMAGES, FinetuneSettings, PathLike, model_path
+from rlle.config import (
+    DEFAULT_HEADS,
+    JOINT_EPOCHS,
+    REPULSION_IMAGES,
+    FinetuneSettings,
+    PathLike,
+    check_novelty,
+    model_path,
+)
 from rlle.data.items import Item
 from rlle.data.labels import class_counts, training_classes
 from rlle.data.repulsion import DEFAULT_REPULSION
@@ -57,6 +65,7 @@ def resolve_settings(settings: FinetuneSettings, compute: Compute, *, unlabelled
     if model and "heads" not in settings.model_fields_set and (earlier := read_metadata(model).members[0].heads) > 1:
         heads = earlier
     method = "map" if heads == 1 else settings.method
+    check_novelty(settings.novelty, 1 if method == "map" else heads)
     if unlabelled and settings.mode == "joint":
         raise InputError("--mode joint needs labels: it would change the model's predictions. Use --mode heads.")
     automatic = "heads" if unlabelled or compute.device.type == "cpu" else "joint"
@@ -71,6 +80,7 @@ def resolve_settings(settings: FinetuneSettings, compute: Compute, *, unlabelled
             "repulsion": (settings.repulsion or DEFAULT_REPULSION) if method == "fs-rlle" else (),
             "repulsion_images": settings.repulsion_images or REPULSION_IMAGES[mode],
             "mode": mode,
+            "novelty": settings.novelty or "fused",
             "epochs": settings.epochs or (JOINT_EPOCHS if mode == "joint" else None),
             "device": str(compute.device),
             "precision": compute.precision,

@@ -3,22 +3,14 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-
+from rlle.data.corruptions import CORRUPTIONS, SEVERITIES
 from rlle.data.datasets.fetching import archive_members
 from rlle.data.items import Item
-from rlle.data.sources.arrays import array_items, map_npy
+from rlle.data.sources.arrays import array_items, map_member
 from rlle.data.sources.parquet import class_names, parquet_items
-from rlle.data.sources.spool import SliceItem
 from rlle.runtime.downloads import RemoteFile, download
 from rlle.runtime.hub import hub_file
 
-CORRUPTIONS = (
-    "gaussian_noise", "shot_noise", "impulse_noise", "defocus_blur", "glass_blur", "motion_blur", "zoom_blur",
-    "snow", "frost", "fog", "brightness", "contrast", "elastic_transform", "pixelate", "jpeg_compression",
-    "speckle_noise", "gaussian_blur", "spatter", "saturate",
-)  # fmt: skip
-SEVERITIES = range(1, 6)
 CORRUPTED_PARTS = tuple(f"{corruption}-{severity}" for corruption in CORRUPTIONS for severity in SEVERITIES)
 
 CORRUPTED = {
@@ -36,7 +28,7 @@ def corrupted_cifar(classes: int, part: str) -> Iterator[Item]:
     """`part` is a corruption and a severity, such as `fog-3`. Each file holds the five severities in turn."""
     corruption, _, severity = part.partition("-")
     members = archive_members(CORRUPTED[classes], f"cifar{classes}-c")
-    images, labels = (_mapped(members[f"CIFAR-{classes}-C/{name}.npy"]) for name in (corruption, "labels"))
+    images, labels = (map_member(members[f"CIFAR-{classes}-C/{name}.npy"]) for name in (corruption, "labels"))
     count = len(images) // len(SEVERITIES)
     rows = slice((int(severity) - 1) * count, int(severity) * count)
     names = _CIFAR_10 if classes == 10 else _cifar_100_names()
@@ -63,9 +55,3 @@ def _cifar_100_names() -> tuple[str, ...]:
     from pyarrow.parquet import read_schema
 
     return tuple(class_names(read_schema(_cifar_file(100, "test")), "fine_label"))
-
-
-def _mapped(member: Item) -> np.ndarray:
-    assert isinstance(member, SliceItem) and isinstance(member.holder, Path)
-    with member.holder.open("rb") as file:
-        return map_npy(file, member.start)

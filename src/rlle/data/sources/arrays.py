@@ -3,6 +3,7 @@
 import shutil
 import zipfile
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO
 
@@ -11,6 +12,7 @@ import numpy as np
 from rlle.data.items import ArrayItem, Item
 from rlle.data.sources.archives import ARCHIVE_FAULTS
 from rlle.data.sources.base import Split, is_split_name, split_named
+from rlle.data.sources.spool import SliceItem
 from rlle.errors import InputError, first_line, is_disk_full, listing
 from rlle.runtime.events import log
 
@@ -37,6 +39,14 @@ def map_npy(file: IO[bytes], start: int = 0) -> np.ndarray:
     if 0 in shape:
         return np.empty(shape, dtype)
     return np.asarray(np.memmap(file, dtype, "r", file.tell(), shape, "F" if is_fortran else "C"))
+
+
+def map_member(member: Item) -> np.ndarray:
+    """Map an `.npy` file that lies in an uncompressed tar."""
+    if not isinstance(member, SliceItem) or not isinstance(member.holder, Path):
+        raise ValueError(f"{member.path} is compressed")
+    with member.holder.open("rb") as file:
+        return map_npy(file, member.start)
 
 
 def npz_items(path: str, split: Split | None) -> list[Item]:

@@ -1,7 +1,8 @@
 """What every kind of source has in common."""
 
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Literal
 
 from rlle.data.decoding import IMAGE_SUFFIXES
@@ -30,9 +31,15 @@ class Source:
     """The data set's name, if it is one."""
     live: bool = False
     """The items arrive over time."""
+    parts: tuple["Source", ...] = ()
+    """The sources that this one joins."""
 
     def __iter__(self) -> Iterator[Item]:
         return self.items
+
+    def fetched(self) -> "Source":
+        """Download data sets now, where progress shows and Ctrl-C cleans up, not on the thread that reads ahead."""
+        return replace(self, items=chain(*(list(part) if part.builtin else part for part in self.parts or [self])))
 
 
 def split_named(names: Iterable[str], split: Split) -> str | None:

@@ -1,0 +1,70 @@
+"""The scores of pytorch-ood and laplace-torch, on the features that rlle sees. `detection.py` uses them."""
+
+from collections.abc import Callable
+
+import torch
+from laplace import Laplace
+from pytorch_ood import detector
+from pytorch_ood.loss import OutlierExposureLoss
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+from torch.utils.data import DataLoader, TensorDataset
+
+from rlle.training.schedule import Schedule
+
+Scorer = Callable[[Tensor], Tensor]
+
+
+def pytorch_ood_scores(head: nn.Linear, features: Tensor, labels: Tensor) -> dict[str, Scorer]:
+    """Return its detectors under the names of rlle's baselines."""
+    identity, width = nn.Identity(), min(features.shape) // 2
+    on_logits = {
+        "max_softmax": detector.MaxSoftmax,
+        "max_logit": detector.MaxLogit,
+        "entropy": detector.Entropy,
+        "energy": detector.EnergyBased,
+    }
+    on_features = {
+        "knn": detector.KNN(identity, k=5),
+        "vim": detector.ViM(identity, width, head.weight.detach(), head.bias.detach()),
+        "fdbd": detector.fDBD(identity, head),
+    }
+    mahalanobis = detector.Mahalanobis(identity).fit_features(normalize(features), labels)
+    return {
+        **{name: torch.no_grad()(kind(head).predict) for name, kind in on_logits.items()},
+        **{name: each.fit_features(features, labels).predict_features for name, each in on_features.items()},
+        "mahalanobis": lambda batch: mahalanobis.predict_features(normalize(batch)),
+    }
+
+
+def outlier_exposure(features: Tensor, labels: Tensor, outliers: Tensor, seed: int) -> Scorer:
+    """Train one head with pytorch-ood's loss, on rlle's schedule, and return its max softmax."""
+    torch.manual_seed(seed)
+    head, loss = nn.Linear(features.shape[1], int(labels.max()) + 1), OutlierExposureLoss()
+    pool, targets = torch.cat([features, outliers]), torch.cat([labels, torch.full((len(outliers),), -1)])
+    schedule, optimizer = Schedule(len(features), [len(outliers)], 32, 3000, seed), torch.optim.AdamW(head.parameters())
+    for step, rows in enumerate(schedule.batches()):
+        optimizer.param_groups[0]["lr"] = 1e-3 * schedule.rate(step)
+        loss(head(pool[rows]), targets[rows]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return torch.no_grad()(detector.MaxSoftmax(head).predict)
+
+
+class LaplaceTorch:
+    """Its default: last layer, Kronecker factors, and the prior that maximises the marginal likelihood."""
+
+    def __init__(self, head: nn.Linear, features: Tensor, labels: Tensor) -> None:
+        self._posterior = Laplace(nn.Sequential(nn.Identity(), head), "classification")
+        self._posterior.fit(DataLoader(TensorDataset(features, labels), batch_size=len(labels)))
+        self._posterior.optimize_prior_precision(n_steps=300)
+
+    def predictive(self, features: Tensor) -> Tensor:
+        return torch.cat([self._posterior(batch).detach() for batch in features.split(16)])
+
+    def mutual_information(self, features: Tensor) -> Tensor:
+        """From 100 samples of the last layer's weights."""
+        probs = (
+            self._posterior.predictive_samples(features, pred_type="nn").detach().double()
+        )  # [samples, images, classes]
+        return torch.special.entr(probs.mean(0)).sum(1) - torch.special.entr(probs).sum(2).mean(0)

@@ -1,0 +1,91 @@
+"""The `fused` novelty score. docs/method.md has the formula and its reasons.
+
+Checkpoints name the definition that they were calibrated with, so a change here needs a new name.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from rlle.core.boundaries import boundary_margin
+
+# The columns of the evidence, with the weight of each one's standard score.
+PARTS = {"disagreement": 0.5, "boundary": 1.0, "radius": 0.2, "distance": 2.0}
+# Distance tells far unknowns almost perfectly and near ones poorly, so it counts only beyond the usual.
+USUAL_DISTANCE = 2.0
+
+_FEWEST_PROTOTYPES = 32
+_ROUNDS = 10
+_TINY = 1e-300
+_LEAST_DEVIATION = 1e-6
+
+
+@dataclass(frozen=True)
+class Landmarks:
+    """Where the training images' features lie."""
+
+    centre: Tensor  # [features]
+    prototypes: Tensor  # [prototypes, features], of unit length
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """The usual values of the evidence: [parts], or one row for each image."""
+
+    mean: Tensor
+    deviation: Tensor
+
+    @classmethod
+    def of(cls, evidence: Tensor) -> "Scaling":
+        return cls(evidence.mean(0), evidence.std(0, correction=int(len(evidence) > 1)))
+
+    @classmethod
+    def leaving_each_out(cls, evidence: Tensor) -> "Scaling":
+        """Fit each image's scaling on the others, so that it ranks like an image that the fit never saw."""
+        count = len(evidence)
+        if count < 3:
+            return cls.of(evidence)
+        offsets = evidence - evidence.mean(0)
+        squares = offsets.square().sum(0) - offsets.square() * count / (count - 1)
+        return cls(evidence.mean(0) - offsets / (count - 1), (squares.clamp_min(0) / (count - 2)).sqrt())
+
+
+def find_landmarks(features: Tensor, labels: Tensor, seed: int) -> Landmarks:
+    """Cluster features [images, features] by spherical k-means, starting from an equal share of each class."""
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed))
+    classes, turns = labels.unique(), torch.empty_like(order)
+    for label in classes:
+        members = order[labels[order] == label]
+        turns[members] = torch.arange(len(members))
+    directions = normalize(features)
+    prototypes = directions[order[turns[order].argsort(stable=True)][: max(_FEWEST_PROTOTYPES, len(classes))]]
+    for _ in range(_ROUNDS):
+        sums = torch.zeros_like(prototypes).index_add_(0, (directions @ prototypes.T).argmax(1), directions)
+        prototypes = torch.where(sums.any(1, keepdim=True), normalize(sums), prototypes)
+    return Landmarks(features.mean(0), prototypes)
+
+
+def geometry(features: Tensor, mean_logits: Tensor, mean_weight: Tensor, landmarks: Landmarks) -> Tensor:
+    """Return the boundary margin, the radius and the best cosine with a prototype, [images, 3]."""
+    radius = (features - landmarks.centre).norm(dim=1)
+    similarity = (normalize(features) @ landmarks.prototypes.T).amax(1)
+    return torch.stack([boundary_margin(mean_logits, mean_weight, radius), radius, similarity], dim=1)
+
+
+def evidence_of(epistemic: Tensor, geometry: Tensor) -> Tensor:
+    """Return the parts, [images, parts] in float64, each of which rises with strangeness."""
+    margin, radius, similarity = geometry.double().unbind(1)
+    return torch.stack([(epistemic + _TINY).log(), -margin, (radius + _TINY).log(), 1 - similarity], dim=1)
+
+
+def contributions(evidence: Tensor, scaling: Scaling) -> Tensor:
+    """Return what each part adds to the novelty, [images, parts]."""
+    standard = (evidence - scaling.mean) / scaling.deviation.clamp_min(_LEAST_DEVIATION)
+    unusual_distance = (standard[:, -1:] - USUAL_DISTANCE).clamp_min(0)
+    return torch.cat([standard[:, :-1], unusual_distance], dim=1) * evidence.new_tensor(list(PARTS.values()))
+
+
+def fuse(evidence: Tensor, scaling: Scaling) -> Tensor:
+    return contributions(evidence, scaling).sum(1)

@@ -1,0 +1,202 @@
+"""The report's plots. They are drawn without pyplot, so no window opens and the caller's settings stay."""
+
+import io
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+from sklearn.metrics import roc_curve
+from torch import Tensor
+
+from rlle.core.metrics import accuracy_when_rejecting, reliability
+from rlle.reports.documents import Document
+from rlle.reports.evaluation import Judged
+from rlle.reports.formats import printable
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+_KNOWN, _GUIDE = "#0072b2", "#777777"
+_OTHERS = ("#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+_STYLE: dict[Any, Any] = {
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "text.parse_math": False,  # A class or a set may have a dollar sign in its name.
+    "svg.hashsalt": "rlle",
+}
+_MOST_POINTS, _LONGEST_NAME = 1000, 24
+_LEAST_NATS = 1e-12
+
+
+@dataclass(frozen=True)
+class Plot:
+    name: str
+    title: str
+    explanation: str
+    draw: Callable[[Axes], None]
+
+    def save(self, kind: str) -> bytes:
+        file = io.BytesIO()
+        with mpl.rc_context(mpl.rcParamsDefault | _STYLE), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")
+            figure = Figure((4.8, 3.6), layout="constrained")
+            self.draw(figure.add_subplot())
+            figure.savefig(file, format=kind, dpi=200, metadata={"Date": None} if kind == "svg" else None)
+        return file.getvalue()
+
+
+@dataclass(frozen=True)
+class _Series:
+    name: str
+    colour: str
+    images: Judged
+
+
+def plots_of(report: Document, known: Judged, others: Mapping[str, Judged], ambiguous: Judged | None) -> list[Plot]:
+    """Return every plot that the report has the data for."""
+    named = [*others.items(), *([("ambiguous", ambiguous)] if ambiguous else [])]
+    series = [_Series("test images", _KNOWN, known)]
+    series += [_Series(_short(name), _OTHERS[n % len(_OTHERS)], images) for n, (name, images) in enumerate(named)]
+    return list(_plots(report, series, series[1 : len(others) + 1]))
+
+
+def _plots(report: Document, series: list[_Series], ood: list[_Series]) -> Iterator[Plot]:
+    known = series[0].images
+    yield Plot(
+        "novelty",
+        "How novel each set looks",
+        "Images right of the dashed line are called unknown. The less the sets overlap, the better.",
+        partial(_histograms, series, report["novelty_threshold"], report["model"]["novelty"]),
+    )
+    if ood:
+        yield Plot(
+            "roc",
+            "Unknowns caught against false alarms (ROC)",
+            "Each point on a curve is one threshold; the dots mark the one in use. Up and to the left is better.",
+            partial(_roc, known, ood),
+        )
+    yield Plot(
+        "uncertainty",
+        "Two kinds of uncertainty",
+        "Each dot is an image. Further right, it fits several classes; further up, it is unlike the training images.",
+        partial(_uncertainties, series),
+    )
+    if (correct := known.correct) is not None:
+        yield Plot(
+            "reliability",
+            "Is the confidence honest?",
+            "On the diagonal, 80% confidence means right 80% of the time. Larger dots stand for more images.",
+            partial(_reliability, known.confidence, correct),
+        )
+        yield Plot(
+            "rejection",
+            "Accuracy when doubtful images are set aside",
+            "The most doubtful go first, to a person for example. The faster the curve rises, the better.",
+            partial(_rejection, known, correct),
+        )
+    if (shift := report.get("corruptions")) and shift["mean"]["accuracy"] is not None:
+        for key, title, explanation in (
+            ("accuracy", "Accuracy", "Thin lines are single corruptions, and the thick one is their mean."),
+            ("ece", "Calibration error (ECE)", "The mean gap between confidence and accuracy. Lower is better."),
+        ):
+            yield Plot(f"severity-{key}", f"{title} by severity", explanation, partial(_by_severity, shift, key, title))
+
+
+def _histograms(series: list[_Series], threshold: float | None, novelty: str, axes: Axes) -> None:
+    # Entropies span many orders of magnitude.
+    scale = (lambda values: values) if novelty == "fused" else _log_nats
+    values = [scale(each.images.prediction.novelty.numpy()) for each in series]
+    low, high = min(np.quantile(each, 0.005) for each in values), max(np.quantile(each, 0.995) for each in values)
+    bins = np.histogram_bin_edges([low, high], 40)
+    handles = []
+    for each, scores in zip(series, values, strict=True):
+        shares = np.histogram(scores.clip(low, high), bins)[0] / len(scores)
+        axes.stairs(shares, bins, fill=True, color=each.colour, alpha=0.25)
+        handles.append(axes.stairs(shares, bins, color=each.colour, linewidth=1.5))
+    if threshold is not None:
+        axes.axvline(float(scale(np.array(threshold))), color=_GUIDE, linestyle="--")
+    axes.set(xlabel="novelty" if novelty == "fused" else "novelty (log10)", ylabel="share of the set")
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    _legend(axes, handles, [each.name for each in series])
+
+
+def _roc(known: Judged, ood: list[_Series], axes: Axes) -> None:
+    handles = []
+    for each in ood:
+        scores = np.concatenate([known.prediction.novelty, each.images.prediction.novelty])
+        alarms, caught, _ = roc_curve(np.arange(len(scores)) >= len(known.items), scores)
+        handles += axes.plot(alarms, caught, color=each.colour)
+        if known.unknown is not None and each.images.unknown is not None:
+            axes.plot(known.unknown.double().mean(), each.images.unknown.double().mean(), "o", color=each.colour)
+    _unit_square(axes, "false alarms among the test images", "unknowns caught")
+    _legend(axes, handles, [each.name for each in ood])
+
+
+def _uncertainties(series: list[_Series], axes: Axes) -> None:
+    handles = []
+    for each in series:
+        uncertainty, step = each.images.prediction.uncertainty, math.ceil(len(each.images.items) / _MOST_POINTS)
+        across, up = uncertainty.aleatoric[::step], _log_nats(uncertainty.epistemic[::step].numpy())
+        handles.append(axes.scatter(across, up, s=9, color=each.colour, alpha=0.55, linewidths=0, rasterized=True))
+    axes.set(xlabel="aleatoric (nats)", ylabel="epistemic (log10 nats)")
+    _legend(axes, handles, [each.name for each in series])
+
+
+def _reliability(confidence: Tensor, correct: Tensor, axes: Axes) -> None:
+    confidences, accuracies, counts = reliability(confidence, correct)
+    axes.plot(confidences, accuracies, color=_KNOWN, alpha=0.3)
+    axes.scatter(confidences, accuracies, s=8 + 250 * (counts / counts.sum()).sqrt(), color=_KNOWN, clip_on=False)
+    _unit_square(axes, "confidence", "accuracy")
+
+
+def _rejection(known: Judged, correct: Tensor, axes: Axes) -> None:
+    rejected = np.arange(len(correct)) / len(correct)
+    handles = [
+        *axes.plot(rejected, accuracy_when_rejecting(-known.confidence, correct), color=_KNOWN),
+        *axes.plot(rejected, accuracy_when_rejecting(known.prediction.novelty, correct), color=_OTHERS[0]),
+        *axes.plot(rejected, accuracy_when_rejecting(~correct, correct), color=_GUIDE, linestyle=":"),
+    ]
+    axes.set(xlabel="share set aside", ylabel="accuracy on the rest")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(PercentFormatter(1))
+    _legend(axes, handles, ["by confidence", "by novelty", "best possible"])
+
+
+def _by_severity(shift: Document, key: str, title: str, axes: Axes) -> None:
+    clean = shift["by_severity"]["0"][key]
+    for row in shift["by_corruption"].values():
+        axes.plot([clean, *(cell[key] for cell in row.values())], color=_GUIDE, alpha=0.35, linewidth=0.8)
+    axes.plot([cell[key] for cell in shift["by_severity"].values()], "o-", color=_KNOWN, linewidth=2.5)
+    axes.set(xlabel="severity (0 is the clean images)", ylabel=title, ylim=(0, None))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+
+
+def _unit_square(axes: Axes, across: str, up: str) -> None:
+    axes.plot([0, 1], [0, 1], color=_GUIDE, linestyle=":", zorder=0)
+    axes.set(xlabel=across, ylabel=up, xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(PercentFormatter(1))
+
+
+def _legend(axes: Axes, handles: list[Any], names: list[str]) -> None:
+    columns = max(1, 56 // (max(map(len, names)) + 3))
+    axes.legend(
+        handles, names, loc="lower left", bbox_to_anchor=(-0.1, 1), ncols=columns, handlelength=1, columnspacing=1
+    )
+
+
+def _log_nats(values: np.ndarray) -> np.ndarray:
+    return np.asarray(np.log10(np.maximum(values, _LEAST_NATS)))
+
+
+def _short(name: str) -> str:
+    name = printable(name)
+    return name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 1] + "…"

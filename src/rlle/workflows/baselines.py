@@ -1,0 +1,48 @@
+"""From `--baselines` and `--train` to fitted scores."""
+
+from collections.abc import Sequence
+
+import torch
+
+from rlle.core.baselines import BASELINES, WITHOUT_TRAINING_IMAGES, fit_baseline
+from rlle.core.baselines.reference import Reference, Scorer
+from rlle.data.labels import class_indices
+from rlle.errors import InputError, did_you_mean, listing
+from rlle.models.checkpoint import Checkpoint
+from rlle.models.features import Features
+from rlle.runtime.events import progress
+
+_ALIASES = {"msp": "max_softmax", "maxlogit": "max_logit", "ddu_diag": "ddu_diagonal"}
+
+
+def baseline_names(asked: str | Sequence[str], *, has_training_images: bool) -> list[str]:
+    """Check a list of names, or one text with commas between them."""
+    names: list[str] = []
+    for word in ",".join([asked] if isinstance(asked, str) else asked).replace(",", " ").split():
+        name = word.lower().replace("-", "_")
+        name = _ALIASES.get(name, name)
+        if name != "all" and name not in BASELINES:
+            hint = did_you_mean(name, BASELINES, 1) or f" Use all, or some of {', '.join(BASELINES)}."
+            raise InputError(f"There is no baseline '{word}'.{hint}")
+        names += BASELINES if name == "all" else [name]
+    names = list(dict.fromkeys(names))
+    if not has_training_images and (needy := [name for name in names if name not in WITHOUT_TRAINING_IMAGES]):
+        raise InputError(f"The training images are needed for {listing(needy)}. Name them with --train SRC.")
+    return names
+
+
+def fit_baselines(names: Sequence[str], checkpoint: Checkpoint, training: Features | None) -> dict[str, Scorer]:
+    """Fit on the heads' mean, which is one linear classifier. Without labels, its predictions stand in."""
+    heads = checkpoint.classifier.heads
+    weight, bias = (tensor.detach().cpu().double().mean(0) for tensor in (heads.weight, heads.bias))
+    features, labels = torch.empty(0, heads.features), torch.empty(0, dtype=torch.long)
+    if training is not None:
+        indices = class_indices(training.items, checkpoint.classifier.classes, "--train")
+        features = training.values
+        labels = torch.tensor(indices) if indices else checkpoint.predict(features).labels
+    reference, scorers = Reference(weight, bias, features, labels), {}
+    with progress("Fitting the baselines", len(names), "baselines") as advance:
+        for name in names:
+            scorers[name] = fit_baseline(name, reference)
+            advance(1)
+    return scorers

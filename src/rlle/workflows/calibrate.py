@@ -1,0 +1,102 @@
+"""`rlle calibrate`, and the last step of `finetune`."""
+
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Unpack
+
+from rlle.config import CalibrateOptions, CalibrateSettings, PathLike, ScoreSettings, model_path
+from rlle.core import calibration
+from rlle.data.labels import class_indices, labelled_only, without_labels
+from rlle.data.opening import open_source
+from rlle.errors import InputError
+from rlle.models.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
+from rlle.models.features import Extractor, Features
+from rlle.reports.documents import Document, describe_run, describe_threshold, describe_unreadable, write_json
+from rlle.reports.evaluation import classification_section
+from rlle.runtime.device import Compute, choose_compute
+from rlle.runtime.events import log
+from rlle.runtime.files import check_outputs
+from rlle.workflows.checks import require_images, warn_of_limits
+from rlle.workflows.training_data import labels_of
+
+
+def calibrate(data: PathLike, **options: Unpack[CalibrateOptions]) -> Document:
+    """Set a model's thresholds again, on in-distribution images that it never trained on; save it, and report.
+
+    The options are those of `rlle calibrate`, with underscores for hyphens. No weight changes.
+    """
+    started = time.monotonic()
+    settings = CalibrateSettings.checked(options)
+    path, output = model_path(settings.model), model_path(settings.output)
+    check_outputs([output, settings.report], inputs=[data])
+    check_outputs([settings.report], inputs=[path])
+    source = open_source(data, "val")
+    compute = choose_compute(settings)
+    checkpoint = load_checkpoint(path)
+    classifier = checkpoint.classifier
+    classifier.preprocessing = classifier.preprocessing.at_bit_depth(settings.bit_depth)
+    items = without_labels(source) if settings.unlabelled else labelled_only(list(source), source.name)
+    labelled = class_indices(items, classifier.classes, source.name) is not None
+    _require_enough(len(items), source.name, settings)
+    if settings.novelty:
+        checkpoint = checkpoint.with_novelty(settings.novelty)
+    _warn_of_doubts(checkpoint, source.name, labelled=labelled)
+
+    extractor = Extractor(classifier, compute)
+    features = require_images(extractor.extract(items, "Calibration images"), source.name)
+    _require_enough(len(features), source.name, settings)
+    checkpoint, section = calibrated(checkpoint, features, source.name, settings, compute)
+    save_checkpoint(checkpoint, output)
+    warn_of_limits(checkpoint, settings)
+    if path.resolve() != output.resolve() and not settings.output:
+        log.info("%s is unchanged. To replace it, add -o %s.", path, path)
+    report = describe_run(checkpoint.metadata, output, compute) | {
+        "targets": {"false_alarm": settings.false_alarm, "coverage": settings.coverage},
+        "calibration": section,
+        "unreadable": describe_unreadable(extractor.unreadable),
+        "seconds": round(time.monotonic() - started, 1),
+    }
+    if settings.report:
+        write_json(report, Path(settings.report))
+    return report
+
+
+def calibrated(
+    checkpoint: Checkpoint, features: Features, source: str, targets: ScoreSettings, compute: Compute
+) -> tuple[Checkpoint, Document]:
+    """Return the checkpoint with a calibration on `features`, and the report's section on it."""
+    prediction = replace(checkpoint, calibration=None).predict(features.values)
+    labels = labels_of(features, checkpoint.classifier)
+    fitted = calibration.calibrate(prediction, labels)
+    if labels is None and checkpoint.calibration is not None:  # Better than none, and no label can improve on it.
+        fitted = replace(fitted, temperature=checkpoint.calibration.temperature)
+    raw = prediction.log_probs
+    return replace(checkpoint, calibration=fitted, calibration_precision=compute.precision, calibration_data=source), {
+        **classification_section(
+            raw, raw if labels is None else calibration.out_of_fold_log_probs(raw, labels), labels
+        ),
+        "temperature": fitted.temperature,
+        "novelty_threshold": describe_threshold(fitted, targets.false_alarm),
+    }
+
+
+def _require_enough(count: int, source: str, settings: CalibrateSettings) -> None:
+    if count < (needed := calibration.images_for_false_alarm(settings.false_alarm)):
+        raise InputError(
+            f"A false-alarm rate of {settings.false_alarm:g} takes {needed} calibration images, and {source} has "
+            f"{count}. Add some, or raise --false-alarm."
+        )
+
+
+def _warn_of_doubts(checkpoint: Checkpoint, source: str, *, labelled: bool) -> None:
+    training, earlier = checkpoint.training, checkpoint.calibration
+    if training is None and checkpoint.keeps_layer:
+        log.warning("This model's heads are not trained, so it will miss many unknowns. Use `rlle finetune` instead.")
+    if training and Path(training.data) == Path(source):
+        log.warning(
+            "The model was trained on %s. If these are its training images, expect more false alarms than stated.",
+            source,
+        )
+    if not labelled and earlier is not None and earlier.nonconformity is not None:
+        log.warning("%s has no labels, so from now on label_set is null and no verdict is ambiguous.", source)

@@ -1,0 +1,87 @@
+"""`rlle drift`."""
+
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import Unpack
+
+import numpy as np
+
+from rlle.config import DriftOptions, DriftSettings, PathLike, model_path
+from rlle.core.drift import class_mix, unfamiliarity
+from rlle.data.items import Unreadable
+from rlle.data.opening import open_sources
+from rlle.data.sources.base import Source
+from rlle.errors import InputError
+from rlle.models.checkpoint import Checkpoint
+from rlle.models.features import Extractor
+from rlle.reports.documents import Document, describe_run, describe_unreadable, write_json
+from rlle.runtime.device import Compute, choose_compute
+from rlle.runtime.events import log, progress
+from rlle.runtime.files import check_outputs
+from rlle.workflows.checks import load_for_scoring
+
+
+def drift(*sources: PathLike, **options: Unpack[DriftOptions]) -> Document:
+    """Compare a batch of images with the model's calibration images, and return the report.
+
+    Its `drift` is true if the images are less familiar. A change in the classes' shares alone is no drift.
+    """
+    settings = DriftSettings.checked(options)
+    path = model_path(settings.model)
+    check_outputs([settings.output], inputs=[path, *sources])
+    batch = open_sources(sources)
+    compute = choose_compute(settings)
+    checkpoint = load_for_scoring(path, settings, compute, gated=True)
+    calibration = checkpoint.calibration
+    assert calibration is not None
+    novelty, predicted, unreadable = _scan(batch.fetched(), checkpoint, compute)
+
+    reference, reference_classes = calibration.scores["novelty"].numpy(), calibration.predicted.numpy()
+    stranger = unfamiliarity(reference, reference_classes, novelty, predicted)
+    mix, classes = class_mix(reference_classes, predicted), checkpoint.classifier.classes
+    before, after = (np.bincount(each, minlength=len(classes)) / len(each) for each in (reference_classes, predicted))
+    report = describe_run(checkpoint.metadata, path, compute) | {
+        "targets": {"level": settings.level, "false_alarm": settings.false_alarm},
+        "source": batch.name,
+        "n": len(novelty),
+        "drift": stranger.p_value <= settings.level,
+        **asdict(stranger),
+        "unknown": float((novelty > calibration.novelty_threshold(settings.false_alarm)).mean()),
+        "class_mix": {
+            "changed": mix.p_value <= settings.level,
+            **asdict(mix),
+            "shares": {
+                name: {"calibration": then, "batch": now}
+                for name, then, now in zip(classes, before.tolist(), after.tolist(), strict=True)
+                if then or now
+            },
+        },
+        "unreadable": describe_unreadable(unreadable),
+    }
+    if settings.output:
+        write_json(report, Path(settings.output))
+    return report
+
+
+def _scan(batch: Source, checkpoint: Checkpoint, compute: Compute) -> tuple[np.ndarray, np.ndarray, list[Unreadable]]:
+    """Return each readable image's novelty and predicted class. Nothing else is kept, so the batch may be huge."""
+    novelty: list[float] = []
+    predicted: list[int] = []
+    unreadable = []
+    with (
+        closing(Extractor(checkpoint.classifier, compute).stream(batch)) as parts,
+        progress("Scoring", None) as advance,
+    ):
+        for part, features in parts:
+            prediction = checkpoint.predict(features)
+            novelty += prediction.novelty.tolist()
+            predicted += prediction.labels.tolist()
+            for item, error in zip(part.items, part.errors, strict=True):
+                if error:
+                    log.warning("Leaving out %s: %s.", item.path, error)
+                    unreadable.append(Unreadable(item.path, error))
+            advance(len(part.items))
+    if not novelty:
+        raise InputError(f"No readable images in {batch.name}, so there is nothing to compare.")
+    return np.array(novelty), np.array(predicted), unreadable

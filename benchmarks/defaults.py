@@ -51,7 +51,7 @@ def main() -> None:
         work = Path(folder)
         for task in TASKS:
             link_development_split(arguments.data / task / "train", work / task)
-        print("| Setting | Accuracy | NLL | Near AUROC | Far AUROC |\n|---|---|---|---|---|")
+        print("| Setting | Accuracy | NLL | `epistemic`, near | far | `novelty`, near | far |\n" + "|---" * 7 + "|")
         for title, options in candidates(arguments.data).items():
             reports = []
             for task, other in (TASKS, TASKS[::-1]):
@@ -59,7 +59,8 @@ def main() -> None:
                 rlle.finetune(backbone=arguments.backbone, data=work / task, mode="heads", output=model, **options)
                 reports.append(rlle.evaluate(work / task, model=model, ood=ood))
             figures = [mean(report["in_distribution"][key] for report in reports) for key in ("accuracy", "nll")]
-            figures += [mean(report["ood"][name]["scores"]["novelty"]["auroc"] for report in reports) for name in ood]
+            for score in ("epistemic", "novelty"):
+                figures += [mean(report["ood"][name]["scores"][score]["auroc"] for report in reports) for name in ood]
             print(f"| {title} | {' | '.join(f'{figure:.3f}' for figure in figures)} |", flush=True)
 
 

@@ -30,6 +30,7 @@ def run(data: Path, flags: list[str], seed: int) -> list[float]:
     return [
         *(report["in_distribution"][key] for key in ("accuracy", "false_alarm_rate", "coverage")),
         *(report["ood"][name]["scores"]["epistemic"]["auroc"] for name in OOD),
+        *(report["ood"][name]["scores"]["novelty"]["auroc"] for name in OOD),
     ]
 
 
@@ -39,8 +40,8 @@ def main() -> None:
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
-    print("| Run | Accuracy | False alarms | Coverage | " + " | ".join(f"AUROC {name}" for name in OOD) + " |")
-    print("|---" * (4 + len(OOD)) + "|")
+    aurocs = [f"`{score}`, {name}" for score in ("epistemic", "novelty") for name in OOD]
+    print(f"| Run | Accuracy | False alarms | Coverage | {' | '.join(aurocs)} |\n{'|---' * (4 + len(aurocs))}|")
     for name in arguments.runs:
         results = [run(arguments.data.resolve(), RUNS[name], seed) for seed in range(arguments.seeds)]
         cells = [f"{mean(each):.4f} ({min(each):.4f} to {max(each):.4f})" for each in zip(*results, strict=True)]

@@ -15,9 +15,16 @@ from tempfile import TemporaryDirectory
 import numpy as np
 from PIL import Image
 
-SIDE = 128
+RLLE, SIDE = ("-m", "rlle"), 128
 SCORED, TRAINED = (5_000, 50_000), (2_000, 20_000)
 MAKE_WEIGHTS = "import timm, torch; torch.save(timm.create_model('test_resnet').state_dict(), 'weights.pt')"
+LAPLACE = """
+import torch
+from rlle.core.baselines import Reference, fit_baseline
+weight, bias = torch.randn(1000, 2048).double() / 50, torch.zeros(1000).double()
+reference = Reference(weight, bias, torch.randn(10_000, 2048), torch.randint(1000, (10_000,)))
+assert fit_baseline("laplace", reference)(torch.randn(2000, 2048)).isfinite().all()
+"""
 
 
 def write_images(work: Path) -> None:
@@ -34,18 +41,18 @@ def write_images(work: Path) -> None:
 
 
 def measure(work: Path, *words: str) -> tuple[float, float]:
-    """Run rlle with an empty cache, and return its peak resident MiB and its seconds."""
+    """Run Python with an empty cache, and return its peak resident MiB and its seconds."""
     started = time.perf_counter()
     with TemporaryDirectory() as cache:
         process = subprocess.Popen(
-            [sys.executable, "-m", "rlle", *words],
+            [sys.executable, *words],
             cwd=work,
             env=os.environ | {"RLLE_CACHE": cache},
             stdout=subprocess.DEVNULL,
         )
         _, status, usage = os.wait4(process.pid, 0)
     if status:
-        raise SystemExit(f"rlle {' '.join(words)} failed")
+        raise SystemExit(f"python {' '.join(words)} failed")
     return usage.ru_maxrss / 1024, time.perf_counter() - started
 
 
@@ -67,9 +74,11 @@ def main() -> None:
         finetune = ["finetune", "--backbone=timm:test_resnet", "--weights=weights.pt", f"--image-size={SIDE}"]
         print("| Command | Images | Peak memory | Time |\n|---|---|---|---|")
         for mode in ("heads", "joint"):
-            results = [measure(work, *finetune, f"--data={n}", f"--mode={mode}", "--epochs=1") for n in TRAINED]
+            results = [measure(work, *RLLE, *finetune, f"--data={n}", f"--mode={mode}", "--epochs=1") for n in TRAINED]
             report(f"`finetune --mode {mode}`", TRAINED, results)
-        report("`score`", SCORED, [measure(work, "score", str(count)) for count in SCORED])
+        report("`score`", SCORED, [measure(work, *RLLE, "score", str(count)) for count in SCORED])
+        memory, seconds = measure(work, "-c", LAPLACE)
+        print(f"| `laplace`, 1,000 classes, 2,048 features | 10,000 | {memory:.0f} MiB | {seconds:.0f} s |")
     print(f"Decoded, the added training images would take {(TRAINED[1] - TRAINED[0]) * SIDE**2 * 3 / 2**20:.0f} MiB.")
 
 

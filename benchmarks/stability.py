@@ -27,8 +27,8 @@ def main() -> None:
         pairs = list(zip(reference, rows, strict=True))
         verdicts = sum(a.verdict == b.verdict for a, b in pairs) / len(pairs)
         labels = sum(a.label == b.label for a, b in pairs) / len(pairs)
-        change = max(abs(b.novelty / a.novelty - 1) for a, b in pairs if a.novelty and b.novelty)
-        print(f"| {title} | {verdicts:.1%} | {labels:.1%} | {change:.3%} |", flush=True)
+        change = max(abs(b.novelty - a.novelty) for a, b in pairs)
+        print(f"| {title} | {verdicts:.1%} | {labels:.1%} | {change:.2g} |", flush=True)
 
 
 if __name__ == "__main__":

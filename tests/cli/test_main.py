@@ -123,6 +123,13 @@ def test_flags_recipe_keys_and_python_arguments_are_the_same_settings():
     ):
         assert {parameter.name for parameter in COMMANDS[name].params} - extra == set(settings.model_fields)
         assert {"backbone", *options.__annotations__} == set(settings.model_fields)
+    for name, settings, options in (
+        ("evaluate", config.EvaluateSettings, config.EvaluateOptions),
+        ("calibrate", config.CalibrateSettings, config.CalibrateOptions),
+        ("drift", config.DriftSettings, config.DriftOptions),
+    ):
+        flags = {parameter.name for parameter in COMMANDS[name].params} - {"data", "ood", "sources", "skip_unreadable"}
+        assert flags == set(options.__annotations__) <= set(settings.model_fields)
 
 
 def test_every_public_name_loads():

@@ -9,6 +9,7 @@ import torch
 from helpers import ok, run, tensors_of
 from safetensors import safe_open
 from safetensors.torch import save_file
+from scipy.stats import spearmanr
 
 import rlle
 
@@ -21,6 +22,15 @@ def rewritten(model, change):
     tensors = tensors_of(model)
     change(metadata, tensors)
     save_file(tensors, "rlle.safetensors", {"rlle": json.dumps(metadata)})
+
+
+def assert_holds(new, old):
+    """A later version may add keys, at any depth."""
+    for key, value in old.items():
+        if isinstance(value, dict):
+            assert_holds(new[key], value)
+        else:
+            assert new[key] == value
 
 
 def test_a_copy_scores_the_same_with_no_network_and_an_empty_cache(task, model, request, monkeypatch):
@@ -41,13 +51,15 @@ def test_the_format_1_fixture_still_opens_and_scores_alike(monkeypatch):
         for field in old:
             assert row[field] == (pytest.approx(old[field], rel=5e-3) if isinstance(old[field], float) else old[field])
     described = ok("info", "model.safetensors", "--json").json
-    assert described | json.loads(Path("info.json").read_text()) == described
+    assert_holds(described, json.loads(Path("info.json").read_text()))
 
 
 def test_it_keeps_each_calibration_images_scores_and_class(task):
     ok(*task.finetune, "--val", task.test)
     stored, rows = tensors_of("rlle.safetensors"), ok("score", task.test).rows
-    for name in ("novelty", "total", "aleatoric", "epistemic"):
+    # Its novelty is scaled by the other images alone, so it is near a new image's, and not the same.
+    assert spearmanr(stored["calibration.novelty"], [row["novelty"] for row in rows]).statistic > 0.98
+    for name in ("total", "aleatoric", "epistemic"):
         assert stored[f"calibration.{name}"].tolist() == pytest.approx([row[name] for row in rows], rel=1e-3)
     assert [rlle.info()["classes"][index] for index in stored["calibration.predicted"]] == [r["label"] for r in rows]
 
@@ -87,6 +99,8 @@ def architecture(metadata):
         (lambda m, _: m.pop("classes"), "missing or wrong 'classes'"),
         (lambda m, _: m["classes"].pop(), "heads don't match"),
         (lambda _, t: t.pop("calibration.novelty"), "it has no 'novelty'"),
+        (lambda _, t: t.pop("calibration.evidence"), "it has no 'evidence'"),
+        (lambda _, t: t.update({"members.0.landmarks.centre": torch.zeros(1)}), "landmarks don't match"),
         (lambda _, t: t.pop("members.0.backbone.bn1.bias"), "1 missing"),
         (lambda m, _: architecture(m).update(library="os"), "missing or wrong"),
         (lambda m, _: architecture(m).update(name="local-dir:elsewhere"), "no architecture"),

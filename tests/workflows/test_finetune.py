@@ -43,9 +43,13 @@ def test_rlle_spreads_the_weights(task):
 
 
 @pytest.mark.parametrize("flags", [["--method", "map"], ["--heads", 1]])
-def test_one_head_takes_its_novelty_from_the_entropy(task, flags):
+def test_one_head_has_no_epistemic_uncertainty_and_still_gives_verdicts(task, flags):
     assert ok(*task.finetune, *flags).json["model"]["heads"] == 1
-    assert all(row["epistemic"] == 0 and row["novelty"] == row["total"] > 0 for row in ok("score", task.test).rows)
+    rows = ok("score", task.strange).rows
+    assert all(row["epistemic"] == 0 < row["total"] for row in rows)
+    assert sum(row["verdict"] == "unknown" for row in rows) > 15
+    assert "needs several heads" in run("score", task.test, "--novelty", "epistemic").error
+    assert "one head" in run("select", task.test, "-n", 1).error
 
 
 def test_several_repulsion_sources_at_once(task):

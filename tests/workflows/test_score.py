@@ -38,7 +38,7 @@ def test_every_field_follows_from_the_plain_module_and_the_stored_calibration(ta
         assert row["confidence"] == pytest.approx(mean.max(), abs=1e-4)
         assert row["total"] == pytest.approx(entropy(each.mean(0)), abs=1e-4)
         assert row["aleatoric"] == pytest.approx(entropy(each, axis=1).mean(), abs=1e-4)
-        assert row["total"] == row["aleatoric"] + row["epistemic"] and row["novelty"] == row["epistemic"]
+        assert row["total"] == row["aleatoric"] + row["epistemic"]
         assert row["p_value"] == (1 + (stored["calibration.novelty"] >= row["novelty"]).sum().item()) / 28
         assert row["label_set"] == [classifier.classes[k] for k in np.argsort(-mean) if 1 - mean[k] <= limit]
         assert row["verdict"] == (

@@ -7,27 +7,17 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from rlle.core.boundaries import boundary_margin
+from rlle.core.landmarks import Landmarks
 
 # The columns of the evidence, with the weight of each one's standard score.
-PARTS = {"disagreement": 0.5, "boundary": 1.0, "radius": 0.2, "distance": 2.0}
+PARTS = {"disagreement": 0.5, "boundary": 1.0, "isolation": 2.0, "distance": 2.0}
 # Distance tells far unknowns almost perfectly and near ones poorly, so it counts only beyond the usual.
 USUAL_DISTANCE = 2.0
 
-_FEWEST_PROTOTYPES = 32
-_ROUNDS = 10
 _TINY = 1e-300
 _LEAST_DEVIATION = 1e-6
-
-
-@dataclass(frozen=True)
-class Landmarks:
-    """Where the training images' features lie."""
-
-    centre: Tensor  # [features]
-    prototypes: Tensor  # [prototypes, features], of unit length
 
 
 @dataclass(frozen=True)
@@ -52,32 +42,15 @@ class Scaling:
         return cls(evidence.mean(0) - offsets / (count - 1), (squares.clamp_min(0) / (count - 2)).sqrt())
 
 
-def find_landmarks(features: Tensor, labels: Tensor, seed: int) -> Landmarks:
-    """Cluster features [images, features] by spherical k-means, starting from an equal share of each class."""
-    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed))
-    classes, turns = labels.unique(), torch.empty_like(order)
-    for label in classes:
-        members = order[labels[order] == label]
-        turns[members] = torch.arange(len(members))
-    directions = normalize(features)
-    prototypes = directions[order[turns[order].argsort(stable=True)][: max(_FEWEST_PROTOTYPES, len(classes))]]
-    for _ in range(_ROUNDS):
-        sums = torch.zeros_like(prototypes).index_add_(0, (directions @ prototypes.T).argmax(1), directions)
-        prototypes = torch.where(sums.any(1, keepdim=True), normalize(sums), prototypes)
-    return Landmarks(features.mean(0), prototypes)
-
-
 def geometry(features: Tensor, mean_logits: Tensor, mean_weight: Tensor, landmarks: Landmarks) -> Tensor:
-    """Return the boundary margin, the radius and the best cosine with a prototype, [images, 3]."""
-    radius = (features - landmarks.centre).norm(dim=1)
-    similarity = (normalize(features) @ landmarks.prototypes.T).amax(1)
-    return torch.stack([boundary_margin(mean_logits, mean_weight, radius), radius, similarity], dim=1)
+    """Return the parts after the first, [images, parts - 1]."""
+    margin = boundary_margin(mean_logits, mean_weight, (features - landmarks.centre).norm(dim=1))
+    return torch.stack([-margin, 1 - landmarks.support(features), 1 - landmarks.similarity(features)], dim=1)
 
 
 def evidence_of(epistemic: Tensor, geometry: Tensor) -> Tensor:
     """Return the parts, [images, parts] in float64, each of which rises with strangeness."""
-    margin, radius, similarity = geometry.double().unbind(1)
-    return torch.stack([(epistemic + _TINY).log(), -margin, (radius + _TINY).log(), 1 - similarity], dim=1)
+    return torch.cat([(epistemic + _TINY).log()[:, None], geometry.double()], dim=1)
 
 
 def contributions(evidence: Tensor, scaling: Scaling) -> Tensor:

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from rlle.config import Novelty
 from rlle.core.heads import Heads
-from rlle.core.novelty import Landmarks, Scaling, evidence_of, fuse, geometry
+from rlle.core.landmarks import Landmarks
+from rlle.core.novelty import Scaling, evidence_of, fuse, geometry
 from rlle.core.uncertainty import Uncertainty, decompose, log_mean, log_probabilities
 
 _LOGITS_AT_ONCE = 1 << 22
@@ -59,7 +60,7 @@ class Predictor:
     ) -> None:
         self._heads, self._novelty, self._keeps_layer, self._scaling = heads, novelty, keeps_layer, scaling
         device, mean_weight = heads.weight.device, heads.weight.detach().mean(0)
-        self._landmarks = landmarks and Landmarks(landmarks.centre.to(device), landmarks.prototypes.to(device))
+        self._landmarks = landmarks and landmarks.to(device)
         self._mean_weight = mean_weight - mean_weight.mean(0)  # What all classes share would cost digits.
 
     @torch.no_grad()

@@ -1,6 +1,6 @@
 """Save and load the one file that holds a model. docs/checkpoint.md has the format."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import cast, get_args
@@ -11,8 +11,9 @@ from torch import Tensor
 from rlle import __version__
 from rlle.config import Novelty, check_novelty
 from rlle.core.calibration import Calibration
-from rlle.core.heads import heads_from
-from rlle.core.novelty import PARTS, Landmarks
+from rlle.core.heads import Heads, heads_from
+from rlle.core.landmarks import Landmarks
+from rlle.core.novelty import PARTS
 from rlle.core.prediction import Predictor, plain_novelty
 from rlle.errors import InputError, first_line
 from rlle.models.backbones import family
@@ -133,7 +134,7 @@ def load_checkpoint(path: Path) -> Checkpoint:
             classifier,
             cast(Novelty, metadata.novelty),
             metadata.keeps_layer,
-            _landmarks(landmarks, classifier.heads.features) if fused else None,
+            _landmarks(landmarks, classifier.heads) if fused else None,
             _calibration(record, calibration, fused) if record else None,
             record.precision if record else "fp32",
             record.data if record else None,
@@ -163,11 +164,11 @@ def _classifier(metadata: Metadata, backbone: dict[str, Tensor], heads: dict[str
     ).eval()
 
 
-def _landmarks(tensors: dict[str, Tensor], features: int) -> Landmarks:
-    centre, prototypes = (tensors[name].float().clone() for name in ("centre", "prototypes"))
-    if centre.shape != (features,) or prototypes.shape[1:] != (features,) or not len(prototypes):
+def _landmarks(tensors: dict[str, Tensor], heads: Heads) -> Landmarks:
+    landmarks = Landmarks(*(tensors[field.name].float().clone() for field in fields(Landmarks)))
+    if not landmarks.fits(heads.features, heads.classes):
         raise ValueError("its landmarks don't match its description")
-    return Landmarks(centre, prototypes)
+    return landmarks
 
 
 def _calibration(record: CalibrationRecord, tensors: dict[str, Tensor], fused: bool) -> Calibration:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rlle.config import HEAD_EPOCHS, JOINT_BATCH_SIZE, FinetuneSettings
-from rlle.core.novelty import Landmarks, find_landmarks
+from rlle.core.landmarks import Landmarks, find_landmarks
 from rlle.core.prediction import Predictor
 from rlle.data.items import digest_of
 from rlle.data.split import hold_out
@@ -27,7 +27,7 @@ from rlle.workflows.training_data import TrainingData, labels_of
 _FEW_STEPS = 300
 _LARGE_DROP = 0.1
 # In joint mode each of these costs one more backbone pass.
-_LANDMARK_IMAGES, _LANDMARK_IMAGES_PER_CLASS = 2000, 20
+_LANDMARK_IMAGES, _LANDMARK_IMAGES_PER_CLASS = 10_000, 20
 # What may change between a run and its resumption. Paths may, because the content behind them is compared.
 _FREE_ON_RESUME = {
     *("resume", "output", "report", "workers", "device", "novelty"),
@@ -92,7 +92,8 @@ def _landmark_sample(training: Features, classifier: Classifier, seed: int) -> F
 
 def _landmarks(sample: Features, checkpoint: Checkpoint, seed: int) -> Landmarks:
     labels = labels_of(sample, checkpoint.classifier)
-    return find_landmarks(sample.values, _predicted(checkpoint, sample) if labels is None else labels, seed)
+    labels = _predicted(checkpoint, sample) if labels is None else labels
+    return find_landmarks(sample.values, labels, len(checkpoint.classifier.classes), seed)
 
 
 def _snapshots(classifier: Classifier, pool: list[Features], settings: FinetuneSettings, output: Path) -> Snapshots:

@@ -78,7 +78,8 @@ def knn(reference: Reference) -> Scorer:
 
 def vim(reference: Reference) -> Scorer:
     """A virtual logit, the scaled length of the features outside their principal space, minus the real ones' energy."""
-    origin = -torch.linalg.pinv(reference.weight) @ reference.bias
+    # Weights that sum to zero over the classes lack one rank, up to their float32 rounding.
+    origin = -torch.linalg.pinv(reference.weight, rtol=1e-5) @ reference.bias
     width, count = len(origin), len(reference.labels)
     moment = torch.zeros(width, width, dtype=torch.float64)
     for features, _ in reference.chunks():

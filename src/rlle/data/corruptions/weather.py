@@ -28,7 +28,7 @@ def frost(picture: np.ndarray, rng: Generator, strength: tuple[float, float]) ->
 def snow(picture: np.ndarray, rng: Generator, strength: tuple[float, float, float]) -> np.ndarray:
     cover, fall, glare = strength
     step = unit(picture)
-    flakes = streak(_blobs(picture, rng, step, 2 * cover), fall * step / 2, rng.uniform(45, 135))
+    flakes = streak(_blobs(picture, rng, step, cover), fall * step / 2, rng.uniform(45, 135))
     whitened = np.maximum(picture, 1.5 * (picture @ _LUMA)[..., None] + 0.5)
     return np.asarray(picture + glare * (whitened - picture) + 1.5 * flakes)
 

@@ -1,0 +1,82 @@
+"""What a checkpoint keeps of the training images' features, and where new features lie among them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+_PROTOTYPES, _ANCHORS = 32, 512
+_ROUNDS = 10
+_RIDGE = 0.1
+# Copies give equal anchors, and so a singular system.
+_JITTER = 1e-4
+_LEAST_WIDTH = 1e-4
+
+
+@dataclass(frozen=True)
+class Landmarks:
+    centre: Tensor  # [features]
+    prototypes: Tensor  # [prototypes, features], of unit length
+    anchors: Tensor  # [anchors, features], in the space of `_evened`
+    width: Tensor  # [1], of the kernel around each anchor
+    votes: Tensor  # [anchors, classes]
+
+    def to(self, device: torch.device) -> "Landmarks":
+        return Landmarks(**{name: tensor.to(device) for name, tensor in vars(self).items()})
+
+    def fits(self, features: int, classes: int) -> bool:
+        prototypes, anchors = (max(1, tensor.numel() // features) for tensor in (self.prototypes, self.anchors))
+        shapes = [(features,), (prototypes, features), (anchors, features), (1,), (anchors, classes)]
+        return [tensor.shape for tensor in vars(self).values()] == shapes
+
+    def similarity(self, features: Tensor) -> Tensor:
+        """Return the best cosine with a prototype, [images]."""
+        return (normalize(features) @ self.prototypes.T).amax(1)
+
+    def support(self, features: Tensor) -> Tensor:
+        """Return the best class's kernel regression, [images]: near 1 inside a class, and 0 far from them all."""
+        return (_kernel(_evened(features), self.anchors, self.width) @ self.votes).amax(1)
+
+
+def find_landmarks(features: Tensor, labels: Tensor, classes: int, seed: int) -> Landmarks:
+    """Summarise features [images, features]. The votes are a kernel ridge regression of the labels, after Nyström."""
+    order, evened = _class_by_class(labels, seed), _evened(features)
+    prototypes = normalize(_cluster(normalize(features), order[: max(_PROTOTYPES, classes)]))
+    anchors = _cluster(evened, order[: max(_ANCHORS, 2 * classes)])
+    width = (evened - evened.mean(0)).square().sum(1).mean().clamp_min(_LEAST_WIDTH)[None]
+    nearness, among_anchors = (_kernel(points, anchors, width).double() for points in (evened, anchors))
+    system = nearness.T @ nearness + _RIDGE * among_anchors + _JITTER * torch.eye(len(anchors))
+    by_class = nearness.new_zeros(classes, len(anchors)).index_add_(0, labels, nearness)
+    return Landmarks(features.mean(0), prototypes, anchors, width, torch.linalg.solve(system, by_class.T).float())
+
+
+def _evened(features: Tensor) -> Tensor:
+    """Signed square roots at unit length, so that a few large features don't decide every distance."""
+    return normalize(features.sign() * features.abs().sqrt())
+
+
+def _kernel(points: Tensor, anchors: Tensor, width: Tensor) -> Tensor:
+    # Unit vectors that lie close together would lose their distance to rounding, unless centred first.
+    origin = anchors[0]
+    return (-torch.cdist(points - origin, anchors - origin).square() / width).exp()
+
+
+def _class_by_class(labels: Tensor, seed: int) -> Tensor:
+    """Shuffle the rows so that the classes take turns, and the first few hold every class."""
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed))
+    turns = torch.empty_like(order)
+    for label in labels.unique():
+        members = order[labels[order] == label]
+        turns[members] = torch.arange(len(members))
+    return order[turns[order].argsort(stable=True)]
+
+
+def _cluster(points: Tensor, starts: Tensor) -> Tensor:
+    """K-means from the rows `starts`. scikit-learn's sums in an order that changes from run to run."""
+    centres = points[starts]
+    for _ in range(_ROUNDS):
+        nearest = torch.cdist(points, centres).argmin(1)
+        sizes = torch.bincount(nearest, minlength=len(centres))[:, None]
+        centres = torch.where(sizes > 0, torch.zeros_like(centres).index_add_(0, nearest, points) / sizes, centres)
+    return centres

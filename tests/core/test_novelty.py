@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+import torch
+from sklearn.kernel_ridge import KernelRidge
+from sklearn.preprocessing import normalize
+
+from rlle.core.calibration import calibrate, decide
+from rlle.core.heads import Heads
+from rlle.core.landmarks import find_landmarks
+from rlle.core.novelty import Scaling, fuse
+from rlle.core.prediction import Predictor
+
+
+def clusters(count, means):
+    labels = torch.randint(len(means), (count,))
+    return means[labels] + 0.5 * torch.randn(count, means.shape[1]), labels
+
+
+def test_it_equals_the_documented_formula():
+    heads, means = Heads(12, 4), 2 * torch.randn(4, 12)
+    train, labels = clusters(200, means)
+    held, new = clusters(30, means)[0], torch.cat([clusters(5, means)[0], 2 * torch.randn(5, 12)])
+    landmarks = find_landmarks(train, labels, 4, 0)
+    scaling = calibrate(Predictor(heads, novelty="fused", landmarks=landmarks)(held), None).scaling
+    actual = Predictor(heads, novelty="fused", landmarks=landmarks, scaling=scaling)(new).novelty
+
+    weight, bias = heads.weight.detach().double().numpy(), heads.bias.detach().double().numpy()
+
+    # With fewer images than anchors, the regression is the exact one, which scikit-learn has.
+    def evened(rows):
+        return normalize(np.sign(rows) * np.sqrt(np.abs(rows)))
+
+    points = evened(train.double().numpy())
+    ridge = KernelRidge(alpha=0.1, kernel="rbf", gamma=1 / points.var(0).sum()).fit(points, np.eye(4)[labels])
+
+    def support(z):
+        return ridge.predict(evened(z[None])).max()
+
+    def parts(z):
+        p = np.exp(weight @ z + bias)
+        p /= p.sum(1, keepdims=True)
+        information = (p * np.log(p / p.mean(0))).sum(1).mean()
+        w, f = weight.mean(0), weight.mean(0) @ z + bias.mean(0)
+        top, radius = f.argmax(), np.linalg.norm(z - train.double().numpy().mean(0))
+        margin = np.mean([(f[top] - f[c]) / np.linalg.norm(w[top] - w[c]) for c in range(4) if c != top]) / radius
+        distance = 1 - (landmarks.prototypes.numpy() @ z).max() / np.linalg.norm(z)
+        return [np.log(information), -margin, 1 - support(z), distance]
+
+    usual = np.array([parts(z) for z in held.double().numpy()])
+    z = (np.array([parts(z) for z in new.double().numpy()]) - usual.mean(0)) / usual.std(0, ddof=1)
+    assert (z[:, 3] > 2).any() and (z[:, 3] < 2).any()
+    expected = 0.5 * z[:, 0] + z[:, 1] + 2 * z[:, 2] + 2 * np.maximum(z[:, 3] - 2, 0)
+    assert actual.numpy() == pytest.approx(expected, rel=5e-3, abs=0.03)
+
+
+def test_each_calibration_image_is_scaled_by_the_others_alone():
+    evidence = torch.randn(9, 4).double().exp()
+    each = [fuse(evidence[[row]], Scaling.of(evidence[torch.arange(9) != row])).item() for row in range(9)]
+    assert fuse(evidence, Scaling.leaving_each_out(evidence)).tolist() == pytest.approx(each)
+
+
+def test_prototypes_find_every_class_however_small():
+    means = torch.eye(40) * 20
+    labels = torch.cat([torch.zeros(500, dtype=torch.long), torch.arange(40)])
+    prototypes = find_landmarks(means[labels] + 0.1 * torch.randn(540, 40), labels, 40, 0).prototypes
+    assert (prototypes.amax(0) > 0.99).all() and prototypes.norm(dim=1).tolist() == pytest.approx([1] * 40)
+
+
+@pytest.mark.parametrize("count", [1, 2, 5])
+def test_it_stays_finite_when_the_images_are_few_and_all_the_same(count):
+    heads, same = Heads(6, 2, 1), torch.ones(count, 6)
+    landmarks = find_landmarks(same, torch.zeros(count, dtype=torch.long), 2, 0)
+    calibration = calibrate(Predictor(heads, novelty="fused", landmarks=landmarks)(same), None)
+    predict = Predictor(heads, novelty="fused", landmarks=landmarks, scaling=calibration.scaling)
+    assert calibration.scores["novelty"].isfinite().all()
+    assert predict(torch.cat([torch.zeros(1, 6), same, torch.randn(3, 6)])).novelty.isfinite().all()
+
+
+@pytest.mark.parametrize(("held", "population"), [(39, 3000), (99, 3000), (99, 30)], ids=["few", "more", "ties"])
+def test_the_false_alarm_rate_and_the_coverage_hold_over_many_splits(held, population):
+    heads, means = Heads(12, 4), torch.randn(4, 12)
+    heads.weight.data += 0.3 * means
+    landmarks = find_landmarks(*clusters(300, means), 4, 0)
+    features, labels = clusters(population, means)
+    labels = torch.where(torch.rand(population) < 0.2, torch.randint(4, (population,)), labels)
+    alarms, covered = [], []
+    for _ in range(200):
+        old, new = torch.randint(population, (held,)), torch.randint(population, (200,))
+        calibration = calibrate(Predictor(heads, novelty="fused", landmarks=landmarks)(features[old]), labels[old])
+        prediction = Predictor(heads, novelty="fused", landmarks=landmarks, scaling=calibration.scaling)(features[new])
+        decisions = decide(prediction, calibration, false_alarm=0.05, coverage=0.9)
+        alarms.append(decisions.verdicts.count("unknown") / 200)
+        covered.append(decisions.label_sets[range(200), labels[new]].double().mean().item())
+    # Ties, and scaling few images by each other, may only make it more cautious.
+    assert (0.01 if population < held else 0.036) < np.mean(alarms) < 0.057
+    assert 0.888 < np.mean(covered) < (0.95 if population < held else 0.912)

@@ -214,7 +214,6 @@ class EvaluateOptions(_ModelOptions, total=False):
 
 
 class CalibrateOptions(_ModelOptions, total=False):
-    coverage: float | None
     unlabelled: bool | None
     output: PathLike | None
     report: PathLike | None

@@ -51,3 +51,9 @@ def test_the_class_mix_of_two_classes_has_fishers_p_value():
     result = drift.class_mix(np.repeat([0, 5], [30, 20]), np.repeat([0, 5], [20, 30]))
     assert result.p_value == pytest.approx(stats.fisher_exact([[30, 20], [20, 30]]).pvalue, abs=0.01)
     assert result.effect_size == pytest.approx(0.2)
+
+
+def test_a_class_with_one_reference_image_hides_no_strange_batch():
+    reference, old = draw(np.random.default_rng(0), 300, [1, 1, 1])
+    result = drift.unfamiliarity(np.append(reference, 0), np.append(old, 7), np.full(10, 100.0), np.full(10, 7))
+    assert result.p_value < 0.001 and result.pooled == 1

@@ -15,9 +15,13 @@ def test_a_mean_has_the_normal_interval():
 
 @pytest.mark.parametrize("hits", [0, 60, 300])
 def test_a_share_has_the_binomial_interval(hits):
-    expected = stats.binomtest(hits, 300).proportion_ci()
-    tolerance = 0.008 if hits == 60 else 1e-9
-    assert list(share_interval(torch.arange(300) < hits).values()) == pytest.approx(expected, abs=tolerance)
+    low, high = share_interval(torch.arange(300) < hits).values()
+    assert low == 0 if hits == 0 else stats.binom.sf(hits - 1, 300, low) == pytest.approx(0.025)
+    assert high == 1 if hits == 300 else stats.binom.cdf(hits, 300, high) == pytest.approx(0.025)
+
+
+def test_two_images_prove_little_however_well_they_are_told_apart():
+    assert auroc_interval(torch.zeros(500), torch.ones(2)) == {"low": pytest.approx(0.025**0.5), "high": 1}
 
 
 def test_the_auroc_interval_is_that_of_a_plain_bootstrap_with_ties_too():

@@ -7,7 +7,7 @@ from sklearn.preprocessing import normalize
 from rlle.core.calibration import calibrate, decide
 from rlle.core.heads import Heads
 from rlle.core.landmarks import find_landmarks
-from rlle.core.novelty import Scaling, fuse
+from rlle.core.novelty import Scaling, fuse, fuse_held_out
 from rlle.core.prediction import Predictor
 
 
@@ -57,6 +57,11 @@ def test_each_calibration_image_is_scaled_by_the_others_alone():
     evidence = torch.randn(9, 4).double().exp()
     each = [fuse(evidence[[row]], Scaling.of(evidence[torch.arange(9) != row])).item() for row in range(9)]
     assert fuse(evidence, Scaling.leaving_each_out(evidence)).tolist() == pytest.approx(each)
+
+
+def test_an_exact_copy_of_a_calibration_image_is_never_more_novel_than_it():
+    evidence = torch.randn(3, 4).double()[torch.randint(3, (39,))]
+    assert (fuse_held_out(evidence) >= fuse(evidence, Scaling.of(evidence))).all()
 
 
 def test_prototypes_find_every_class_however_small():

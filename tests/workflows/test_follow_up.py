@@ -80,6 +80,7 @@ def test_drift_tells_unfamiliar_images_from_another_class_mix(task, model):
     mixed = run("drift", task.test, task.strange, "broken.png", expect=1).json
     assert mixed["drift"] and mixed["p_value"] < 0.01 and mixed["effect_size"] > 0.15 and len(mixed["unreadable"]) == 1
     assert mixed["unknown"] == np.mean([row.verdict == "unknown" for row in rlle.score(task.test, task.strange)])
+    assert "too small to show drift" in run("drift", task.strange / "000.png", "--level", 0.01).error
     assert "No readable images" in run("drift", "broken.png").error
 
 
@@ -95,5 +96,15 @@ def test_select_ranks_by_epistemic_uncertainty_and_skips_copies(task, model):
     original = {"pool/z-same.png": ranked[0], "pool/z-again.jpg": ranked[1]}
     rows = run("select", "pool", "-n", 5, "--model", model, expect=3).rows
     assert sorted(original.get(row["path"], row["path"]) for row in rows) == sorted(ranked[:5])
-    assert "holds only 1 different" in ok("select", ranked[0], "pool/z-same.png", "-n", 2, "--model", model).err
+    assert "holds only 1 images" in ok("select", ranked[0], "pool/z-same.png", "-n", 2, "--model", model).err
     assert "-n can't be 0" in run("select", "pool", "-n", 0, "--model", model).error
+
+
+def test_select_keeps_a_few_different_images_and_one_of_a_long_burst(task, model):
+    few = [file for name in COLOURS for file in sorted((task.test / name).iterdir())[:4]]
+    assert len(rlle.select(*few, n=10, model=model)) == 10
+    strangest = np.asarray(Image.open(rlle.select(task.strange, n=1, model=model)[0].path))
+    jitter = np.random.default_rng(0).integers(0, 2, (1200, *strangest.shape), dtype=np.uint8)
+    np.savez("burst.npz", images=strangest ^ jitter)
+    paths = [row.path for row in rlle.select("burst.npz", task.test, n=10, model=model)]
+    assert [path.startswith("burst") for path in paths] == [True] + [False] * 9

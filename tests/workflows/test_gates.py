@@ -47,6 +47,10 @@ def test_a_failed_gate_exits_1_and_still_writes_the_report(evaluate):
         (["--require", "in_distribution.verdicts>0"], "It holds ok, ambiguous, unknown"),
         *((["--require", text], "in quotes") for text in ("in_distribution.n", "a=1", "a=>1", "a>0,9", "a>nan", "")),
         (["--require", "in_distribution.n>0", "--false-alarm", 0.01], "takes 99 calibration images"),
+        (["--require", "in_distribution.coverage>0.99", "--coverage", 0.999], "takes 999 calibration images"),
+        (["--html", "same", "--plots", "same"], "already uses"),
+        (["--train", "nowhere"], "goes with --baselines"),
+        (["--corruption-images", 3], "goes with --corruptions"),
         (["--baselines", "knn"], "--train"),
         (["--baselines", "energi"], "Did you mean energy?"),
         (["--corrupted", "nowhere"], "cifar10-c"),
@@ -94,8 +98,12 @@ def test_no_gate_passes_in_silence(task, model):
     assert not Path("rows").exists()
 
 
-@pytest.mark.parametrize("command", [["score", "--max-unknown", "0.1"], ["drift"]])
-def test_a_reader_that_leaves_does_not_make_a_gate_pass(task, model, command):
-    with subprocess.Popen([*COMMAND, *command, task.strange, "--model", model], stdout=subprocess.PIPE) as process:
+@pytest.mark.parametrize(
+    ("command", "code"),
+    [(["score", "--max-unknown=0.1"], 1), (["drift"], 1), (["score", "--max-unknown=0.1", "-o", "/dev/stdout"], 4)],
+)
+def test_a_reader_that_leaves_does_not_make_a_gate_pass(task, model, command, code):
+    words = [*COMMAND, *command, task.strange, "--model", model]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
         process.stdout.close()
-    assert process.returncode == 1
+    assert process.returncode == code

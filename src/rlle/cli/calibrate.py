@@ -6,7 +6,7 @@ import rlle
 from rlle.cli import options
 from rlle.cli.options import option, switch
 from rlle.cli.results import arguments_of, finish_with_report
-from rlle.config import DEFAULT_COVERAGE, DEFAULT_FALSE_ALARM
+from rlle.config import DEFAULT_FALSE_ALARM
 from rlle.reports.summaries import finetune_summary
 
 
@@ -18,8 +18,9 @@ def calibrate(
     unlabelled: Annotated[bool, switch("--unlabelled", "Ignore labels: the subfolders are not classes.")] = False,
     model: options.Model = None,
     novelty: options.NoveltyChoice = None,
-    false_alarm: options.FalseAlarm = DEFAULT_FALSE_ALARM,
-    coverage: options.Coverage = DEFAULT_COVERAGE,
+    false_alarm: Annotated[
+        float, typer.Option(metavar="RATE", help="Check that the images suffice for this rate. It is not stored.")
+    ] = DEFAULT_FALSE_ALARM,
     output: options.CheckpointOutput = None,
     report: options.Report = None,
     bit_depth: options.BitDepth = None,

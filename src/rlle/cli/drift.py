@@ -4,7 +4,7 @@ import typer
 
 import rlle
 from rlle.cli import options
-from rlle.cli.results import arguments_of, finish_with_report
+from rlle.cli.results import arguments_of, finish_with_report, gate_pending
 from rlle.config import DEFAULT_FALSE_ALARM, DEFAULT_LEVEL
 from rlle.reports.summaries import drift_summary
 
@@ -30,7 +30,8 @@ def drift(
 
     Exits with 1 if its images are less familiar. A change in the classes' shares alone is reported, and is no drift.
     """
-    report = rlle.drift(*sources, **arguments_of(context))
+    with gate_pending():
+        report = rlle.drift(*sources, **arguments_of(context))
     failures = [f"{report['source']} has drifted (p = {report['p_value']:.2g})."] if report["drift"] else []
     finish_with_report(
         report, drift_summary(report), saved=bool(output), skip_unreadable=skip_unreadable, failures=failures

@@ -5,7 +5,7 @@ import typer
 import rlle
 from rlle.cli import options
 from rlle.cli.options import option, switch
-from rlle.cli.results import arguments_of, finish_with_report
+from rlle.cli.results import arguments_of, finish_with_report, gate_pending
 from rlle.config import CORRUPTION_IMAGES, DEFAULT_COVERAGE, DEFAULT_FALSE_ALARM
 from rlle.reports.summaries import evaluation_summary
 
@@ -75,7 +75,8 @@ def evaluate(
     skip_unreadable: options.SkipUnreadable = False,
 ) -> None:
     """Measure accuracy, calibration and how well unknowns are caught."""
-    report = rlle.evaluate(**arguments_of(context))
+    with gate_pending(bool(require)):
+        report = rlle.evaluate(**arguments_of(context))
     failures = [
         f"{gate['expression']}, but it is {gate['value']:.6g}." for gate in report["gates"] if not gate["passed"]
     ]

@@ -1,13 +1,15 @@
 """How commands hand over to a workflow, and how they end."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import typer
 from rich.console import RenderableType
 
 from rlle.cli.terminal import discard_output, say, show
+from rlle.errors import RlleError
 from rlle.reports.documents import Document, to_json
 
 GATE_FAILED, UNREADABLE_FILES = 1, 3
@@ -23,6 +25,17 @@ def arguments_of(context: typer.Context, *own: str) -> dict[str, Any]:
         for name, value in context.params.items()
         if name not in ("sources", "skip_unreadable", *own) and value is not False and value not in (None, (), [])
     }
+
+
+@contextmanager
+def gate_pending(gated: bool = True) -> Iterator[None]:
+    """A closed pipe usually ends a command with 0. Before a gate's result is known, that would be a pass."""
+    try:
+        yield
+    except BrokenPipeError as error:
+        if gated:
+            raise RlleError("The output was closed before the gate's result was known.") from error
+        raise
 
 
 def finish_with_report(

@@ -8,7 +8,7 @@ import typer
 import rlle
 from rlle.cli import options
 from rlle.cli.options import option
-from rlle.cli.results import arguments_of, finish
+from rlle.cli.results import arguments_of, finish, gate_pending
 from rlle.cli.rows import row_output
 from rlle.cli.terminal import discard_output
 from rlle.config import DEFAULT_COVERAGE, DEFAULT_FALSE_ALARM, ScoreSettings, model_path
@@ -48,6 +48,7 @@ def score(
     rows = rlle.score(*sources, **arguments_of(context, "format", "output", "max_unknown"))
     counts: Counter[str | None] = Counter()
     with (
+        gate_pending(max_unknown is not None),
         nullcontext() if output or _bar_fits() else listening(None),
         closing(rows),
         row_output(output, format, model, top_k=bool(top_k)) as write,
@@ -57,7 +58,7 @@ def score(
             try:
                 write(row)
             except BrokenPipeError:
-                if max_unknown is None:
+                if max_unknown is None or output:
                     raise
                 discard_output()  # A gate never passes in silence, so the rest is still counted.
         failures = [] if max_unknown is None else _gate_failures(counts, max_unknown)

@@ -40,8 +40,13 @@ def show(renderable: RenderableType, *, result: bool = False) -> None:
     console = Console(file=stream, highlight=False, width=None if stream.isatty() else _WIDTH_OFF_TERMINAL)
     with console.capture() as captured:
         console.print(renderable)
-    stream.write("".join(line.rstrip() + "\n" for line in captured.get().splitlines()))
-    stream.flush()
+    try:
+        stream.write("".join(line.rstrip() + "\n" for line in captured.get().splitlines()))
+        stream.flush()
+    except BrokenPipeError:
+        if result:
+            raise
+        _errors.on_broken_pipe()
 
 
 def discard_output() -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rlle.config import Novelty
-from rlle.core.novelty import Scaling, fuse
+from rlle.core.novelty import Scaling, fuse_held_out
 from rlle.core.prediction import Prediction
 from rlle.core.uncertainty import log_probabilities
 
@@ -46,9 +46,7 @@ class Calibration:
         if novelty != "fused":
             return replace(self, scores=self.scores | {"novelty": self.scores[novelty]})
         assert self.evidence is not None
-        return replace(
-            self, scores=self.scores | {"novelty": fuse(self.evidence, Scaling.leaving_each_out(self.evidence))}
-        )
+        return replace(self, scores=self.scores | {"novelty": fuse_held_out(self.evidence)})
 
     @cached_property
     def _sorted_novelty(self) -> Tensor:

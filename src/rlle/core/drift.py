@@ -1,5 +1,6 @@
 """Permutation tests of a batch against the calibration images: are its images stranger, and has its class mix moved?"""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -20,25 +21,28 @@ class Comparison:
     p_value: float
 
 
+@dataclass(frozen=True)
+class Unfamiliarity(Comparison):
+    least_p_value: float
+    """What a wholly strange batch of the same predicted classes would get."""
+    pooled: float
+    """The share of the batch whose classes have too few reference images to be tested apart."""
+
+
 def unfamiliarity(
     reference: np.ndarray, reference_classes: np.ndarray, batch: np.ndarray, batch_classes: np.ndarray
-) -> Comparison:
+) -> Unfamiliarity:
     """Test whether the batch's novelty is higher than the reference's, among images of the same predicted class.
 
     The statistic sums minus the log of each batch image's tail rank, so that a few very strange images count as much
     as a small shift of all. The effect size is Cliff's delta within the classes: 0 for no change, 1 if every batch
     image is more novel than every reference image.
     """
-    novelty, classes = np.concatenate([reference, batch]), np.concatenate([reference_classes, batch_classes])
-    common = np.bincount(reference_classes, minlength=classes.max() + 1) >= _FEWEST_IN_A_STRATUM
-    strata = np.where(common[classes], classes, -1)
-    if common[reference_classes].all() and not common[batch_classes].all():
-        # Images of a class that the reference never showed have no peers, so they join its most novel class.
-        strata[strata == -1] = max(np.flatnonzero(common), key=lambda c: reference[reference_classes == c].mean())
+    novelty, strata = np.concatenate([reference, batch]), _strata(reference, reference_classes, batch_classes)
     in_batch = np.arange(len(novelty)) >= len(reference)
     surprise = -np.log(rankdata(-novelty) / (len(novelty) + 1))
 
-    rng, wins = np.random.default_rng(0), 0.0
+    rng, wins, log_orders = np.random.default_rng(0), 0.0, 0.0
     shuffled = np.zeros(PERMUTATIONS)
     for stratum in np.unique(strata):
         members = strata == stratum
@@ -47,7 +51,13 @@ def unfamiliarity(
         if size:
             shuffled += _subset_sums(values, size, rng)
             wins += (rankdata(values)[theirs].sum() - size * (size + 1) / 2) / peers
-    return Comparison(2 * wins / len(batch) - 1, _p_value(surprise[in_batch].sum(), shuffled))
+            log_orders += math.lgamma(size + peers + 1) - math.lgamma(size + 1) - math.lgamma(peers + 1)
+    return Unfamiliarity(
+        effect_size=float(2 * wins / len(batch) - 1),
+        p_value=_p_value(surprise[in_batch].sum(), shuffled),
+        least_p_value=math.exp(-log_orders),
+        pooled=float((strata[in_batch] != batch_classes).mean()),
+    )
 
 
 def class_mix(reference_classes: np.ndarray, batch_classes: np.ndarray) -> Comparison:
@@ -63,6 +73,17 @@ def class_mix(reference_classes: np.ndarray, batch_classes: np.ndarray) -> Compa
     shuffled = _in_rounds(lambda n: chi_squared(rng.multivariate_hypergeometric(totals, size, n)), len(totals))
     variation = np.abs(counts / size - (totals - counts) / len(reference_classes)).sum() / 2
     return Comparison(float(variation), _p_value(float(chi_squared(counts)), shuffled))
+
+
+def _strata(reference: np.ndarray, reference_classes: np.ndarray, batch_classes: np.ndarray) -> np.ndarray:
+    """Return each image's class, reference first, with the rare classes joined so that every image has peers."""
+    classes = np.concatenate([reference_classes, batch_classes])
+    common = np.bincount(reference_classes, minlength=classes.max() + 1) >= _FEWEST_IN_A_STRATUM
+    joined = -1
+    if common.any() and (~common[reference_classes]).sum() < _FEWEST_IN_A_STRATUM:
+        # Even together they are too few. Among the most novel class they raise the fewest false alarms.
+        joined = max(np.flatnonzero(common), key=lambda each: reference[reference_classes == each].mean())
+    return np.where(common[classes], classes, joined)
 
 
 def _subset_sums(values: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:

@@ -1,8 +1,9 @@
-"""How far a figure would move with other test images: 95% percentile bootstrap intervals."""
+"""How far a figure would move with other test images: 95% intervals, by a percentile bootstrap."""
 
 from collections.abc import Callable
 
 import numpy as np
+from scipy.stats import binomtest
 from torch import Tensor
 
 Interval = dict[str, float]
@@ -27,11 +28,9 @@ def mean_interval(values: Tensor) -> Interval:
 
 
 def share_interval(hits: Tensor) -> Interval:
-    """With all hits or none, resampling can't vary, so the exact binomial bound stands in."""
-    bound = _TAIL ** (1 / len(hits))
-    if hits.all():
-        return {"low": bound, "high": 1.0}
-    return mean_interval(hits) if hits.any() else {"low": 0.0, "high": 1 - bound}
+    """Return Clopper and Pearson's exact interval. A bootstrap is far too narrow near 0 and 1."""
+    low, high = binomtest(int(hits.sum()), len(hits)).proportion_ci(1 - 2 * _TAIL)
+    return {"low": float(low), "high": float(high)}
 
 
 def auroc_interval(id_scores: Tensor, ood_scores: Tensor) -> Interval:
@@ -43,4 +42,7 @@ def auroc_interval(id_scores: Tensor, ood_scores: Tensor) -> Interval:
         drawn_before = np.bincount(id_rows + 1, minlength=len(known) + 1).cumsum()
         return float((drawn_before[below[ood_rows]] + drawn_before[not_above[ood_rows]]).mean() / (2 * len(known)))
 
-    return bootstrap(auroc, len(known), len(strange))
+    interval = bootstrap(auroc, len(known), len(strange))
+    # Resampling can't show the images that the smaller set happened to miss, which even a perfect score allows for.
+    sure = _TAIL ** (1 / min(len(known), len(strange)))
+    return {"low": min(interval["low"], sure), "high": max(interval["high"], 1 - sure)}

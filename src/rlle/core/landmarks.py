@@ -18,7 +18,7 @@ _LEAST_WIDTH = 1e-4
 class Landmarks:
     centre: Tensor  # [features]
     prototypes: Tensor  # [prototypes, features], of unit length
-    anchors: Tensor  # [anchors, features], in the space of `_evened`
+    anchors: Tensor  # [anchors, features], in the space of `evened`
     width: Tensor  # [1], of the kernel around each anchor
     votes: Tensor  # [anchors, classes]
 
@@ -36,22 +36,22 @@ class Landmarks:
 
     def support(self, features: Tensor) -> Tensor:
         """Return the best class's kernel regression, [images]: near 1 inside a class, and 0 far from them all."""
-        return (_kernel(_evened(features), self.anchors, self.width) @ self.votes).amax(1)
+        return (_kernel(evened(features), self.anchors, self.width) @ self.votes).amax(1)
 
 
 def find_landmarks(features: Tensor, labels: Tensor, classes: int, seed: int) -> Landmarks:
     """Summarise features [images, features]. The votes are a kernel ridge regression of the labels, after Nyström."""
-    order, evened = _class_by_class(labels, seed), _evened(features)
+    order, points = _class_by_class(labels, seed), evened(features)
     prototypes = normalize(_cluster(normalize(features), order[: max(_PROTOTYPES, classes)]))
-    anchors = _cluster(evened, order[: max(_ANCHORS, 2 * classes)])
-    width = (evened - evened.mean(0)).square().sum(1).mean().clamp_min(_LEAST_WIDTH)[None]
-    nearness, among_anchors = (_kernel(points, anchors, width).double() for points in (evened, anchors))
+    anchors = _cluster(points, order[: max(_ANCHORS, 2 * classes)])
+    width = (points - points.mean(0)).square().sum(1).mean().clamp_min(_LEAST_WIDTH)[None]
+    nearness, among_anchors = (_kernel(each, anchors, width).double() for each in (points, anchors))
     system = nearness.T @ nearness + _RIDGE * among_anchors + _JITTER * torch.eye(len(anchors))
     by_class = nearness.new_zeros(classes, len(anchors)).index_add_(0, labels, nearness)
     return Landmarks(features.mean(0), prototypes, anchors, width, torch.linalg.solve(system, by_class.T).float())
 
 
-def _evened(features: Tensor) -> Tensor:
+def evened(features: Tensor) -> Tensor:
     """Signed square roots at unit length, so that a few large features don't decide every distance."""
     return normalize(features.sign() * features.abs().sqrt())
 

@@ -62,3 +62,11 @@ def contributions(evidence: Tensor, scaling: Scaling) -> Tensor:
 
 def fuse(evidence: Tensor, scaling: Scaling) -> Tensor:
     return contributions(evidence, scaling).sum(1)
+
+
+def fuse_held_out(evidence: Tensor) -> Tensor:
+    """Score the calibration images themselves, each scaled by the others.
+
+    None gets less than its exact copy would as a new image, so ties still count against an alarm.
+    """
+    return torch.maximum(fuse(evidence, Scaling.leaving_each_out(evidence)), fuse(evidence, Scaling.of(evidence)))

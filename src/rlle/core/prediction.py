@@ -8,7 +8,7 @@ from torch import Tensor
 from rlle.config import Novelty
 from rlle.core.heads import Heads
 from rlle.core.landmarks import Landmarks
-from rlle.core.novelty import Scaling, evidence_of, fuse, geometry
+from rlle.core.novelty import Scaling, evidence_of, fuse, fuse_held_out, geometry
 from rlle.core.uncertainty import Uncertainty, decompose, log_mean, log_probabilities
 
 _LOGITS_AT_ONCE = 1 << 22
@@ -74,7 +74,7 @@ class Predictor:
         if self._novelty != "fused":
             return Prediction(log_probs, uncertainty, getattr(uncertainty, self._novelty), evidence)
         assert evidence is not None
-        novelty = fuse(evidence, self._scaling or Scaling.leaving_each_out(evidence))
+        novelty = fuse(evidence, self._scaling) if self._scaling else fuse_held_out(evidence)
         return Prediction(log_probs, uncertainty, novelty, evidence)
 
     def _measure(self, features: Tensor) -> list[Tensor]:

@@ -1,21 +1,38 @@
 """Choose the images that are most worth labelling."""
 
+import torch
 from torch import Tensor
 
-from rlle.core.copies import copy_groups
+from rlle.core.landmarks import evened
 
-# Copies are told by their neighbours, so even a small choice looks at this many images.
-_FEWEST_CANDIDATES = 1000
+# Near-copies are closer than this share of the way from a typical image to its third nearest neighbour.
+_COPY_DISTANCE, _NEIGHBOURS = 0.5, 3
+_TYPICAL_IMAGES = 512
+_CANDIDATES_AT_ONCE = 512
 
 
-def most_informative(uncertainty: Tensor, features: Tensor, count: int) -> list[int]:
-    """Return up to `count` rows, most uncertain first, with only the most uncertain of each group of near-copies."""
-    ranking = uncertainty.argsort(descending=True, stable=True)
-    candidates = max(_FEWEST_CANDIDATES, 2 * count)
-    while True:
-        rows, first = ranking[:candidates], dict[int, int]()
-        for row, group in zip(rows.tolist(), copy_groups(features[rows]), strict=True):
-            first.setdefault(group, row)
-        if len(first) >= count or candidates >= len(ranking):
-            return list(first.values())[:count]
-        candidates *= 2
+def most_informative(uncertainty: Tensor, features: Tensor, count: int, anchors: Tensor | None) -> list[int]:
+    """Return up to `count` rows, most uncertain first, skipping each near-copy of a row that is already chosen.
+
+    The model's `anchors` say how far apart different images lie. The pool itself is a poor second choice for that,
+    since it may be mostly copies.
+    """
+    typical = evened(features[:: 1 + len(features) // _TYPICAL_IMAGES]) if anchors is None else anchors
+    neighbours = _distances(typical, typical).topk(min(_NEIGHBOURS + 1, len(typical)), largest=False).values
+    reach = _COPY_DISTANCE * neighbours[:, -1].median()
+    chosen: list[int] = []
+    for rows in uncertainty.argsort(descending=True, stable=True).split(_CANDIDATES_AT_ONCE):
+        points = evened(features[rows])
+        taken = (_distances(points, evened(features[chosen])) < reach).any(1)
+        copies = _distances(points, points) < reach
+        for position, row in enumerate(rows.tolist()):
+            if not taken[position]:
+                chosen.append(row)
+                taken |= copies[position]
+                if len(chosen) == count:
+                    return chosen
+    return chosen
+
+
+def _distances(first: Tensor, second: Tensor) -> Tensor:
+    return torch.cdist(first.double(), second.double())

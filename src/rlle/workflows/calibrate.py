@@ -1,11 +1,12 @@
 """`rlle calibrate`, and the last step of `finetune`."""
 
+import os
 import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
-from rlle.config import CalibrateOptions, CalibrateSettings, PathLike, ScoreSettings, model_path
+from rlle.config import DEFAULT_FALSE_ALARM, CalibrateOptions, CalibrateSettings, PathLike, ScoreSettings, model_path
 from rlle.core import calibration
 from rlle.data.labels import class_indices, labelled_only, without_labels
 from rlle.data.opening import open_source
@@ -47,10 +48,13 @@ def calibrate(data: PathLike, **options: Unpack[CalibrateOptions]) -> Document:
     features = require_images(extractor.extract(items, "Calibration images"), source.name)
     _require_enough(len(features), source.name, settings)
     checkpoint, section = calibrated(checkpoint, features, source.name, settings, compute)
+    replaced = f", and the earlier {output} is now {output}.bak" if output.exists() else ""
     save_checkpoint(checkpoint, output)
     warn_of_limits(checkpoint, settings)
     if path.resolve() != output.resolve() and not settings.output:
-        log.info("%s is unchanged. To replace it, add -o %s.", path, path)
+        log.info("%s is unchanged%s. To calibrate in place, add -o %s.", path, replaced, path)
+    if settings.false_alarm != DEFAULT_FALSE_ALARM:
+        log.info("The rate is not stored: give --false-alarm %g to `rlle score` too.", settings.false_alarm)
     report = describe_run(checkpoint.metadata, output, compute) | {
         "targets": {"false_alarm": settings.false_alarm, "coverage": settings.coverage},
         "calibration": section,
@@ -93,7 +97,7 @@ def _warn_of_doubts(checkpoint: Checkpoint, source: str, *, labelled: bool) -> N
     training, earlier = checkpoint.training, checkpoint.calibration
     if training is None and checkpoint.keeps_layer:
         log.warning("This model's heads are not trained, so it will miss many unknowns. Use `rlle finetune` instead.")
-    if training and Path(training.data) == Path(source):
+    if training and os.path.realpath(training.data) == os.path.realpath(source):
         log.warning(
             "The model was trained on %s. If these are its training images, expect more false alarms than stated.",
             source,

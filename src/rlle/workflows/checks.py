@@ -35,6 +35,16 @@ def require_verdicts(calibration_images: int | None, false_alarm: float) -> None
         )
 
 
+def require_label_sets(checkpoint: Checkpoint, coverage: float) -> None:
+    """Refuse a gate on label sets that would hold every class, whatever the image."""
+    images = len(checkpoint.calibration or ())
+    if images < (needed := images_for_coverage(coverage)):
+        raise InputError(
+            f"This check can't be made: a coverage of {coverage:g} takes {needed} calibration images, and the model "
+            f"has {images}. Run `rlle calibrate` with more, or lower --coverage."
+        )
+
+
 def require_images(features: Features, source: str) -> Features:
     if not len(features):
         raise InputError(f"No readable images in {source}. Name a source that holds JPEG, PNG or other images.")

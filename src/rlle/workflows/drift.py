@@ -21,6 +21,8 @@ from rlle.runtime.events import log, progress
 from rlle.runtime.files import check_outputs
 from rlle.workflows.checks import load_for_scoring
 
+_MOST_POOLED = 0.2
+
 
 def drift(*sources: PathLike, **options: Unpack[DriftOptions]) -> Document:
     """Compare a batch of images with the model's calibration images, and return the report.
@@ -39,6 +41,17 @@ def drift(*sources: PathLike, **options: Unpack[DriftOptions]) -> Document:
 
     reference, reference_classes = calibration.scores["novelty"].numpy(), calibration.predicted.numpy()
     stranger = unfamiliarity(reference, reference_classes, novelty, predicted)
+    if stranger.least_p_value >= settings.level:
+        raise InputError(
+            f"{batch.name} is too small to show drift at --level {settings.level:g}: its {len(novelty)} images could "
+            f"give a p-value of {stranger.least_p_value:.2g} at best. Test more at once, or use `rlle score`."
+        )
+    if stranger.pooled > _MOST_POOLED:
+        log.warning(
+            "%.0f%% of the batch is of classes with hardly any calibration images, so a change of class mix can look "
+            "like drift. Run `rlle calibrate` with more.",
+            100 * stranger.pooled,
+        )
     mix, classes = class_mix(reference_classes, predicted), checkpoint.classifier.classes
     before, after = (np.bincount(each, minlength=len(classes)) / len(each) for each in (reference_classes, predicted))
     report = describe_run(checkpoint.metadata, path, compute) | {
@@ -46,7 +59,8 @@ def drift(*sources: PathLike, **options: Unpack[DriftOptions]) -> Document:
         "source": batch.name,
         "n": len(novelty),
         "drift": stranger.p_value <= settings.level,
-        **asdict(stranger),
+        "effect_size": stranger.effect_size,
+        "p_value": stranger.p_value,
         "unknown": float((novelty > calibration.novelty_threshold(settings.false_alarm)).mean()),
         "class_mix": {
             "changed": mix.p_value <= settings.level,

@@ -26,7 +26,7 @@ from rlle.runtime.device import choose_compute
 from rlle.runtime.events import log
 from rlle.runtime.files import check_outputs
 from rlle.workflows.baselines import baseline_names, fit_baselines
-from rlle.workflows.checks import load_for_scoring
+from rlle.workflows.checks import load_for_scoring, require_label_sets
 from rlle.workflows.judging import Judge
 
 
@@ -44,14 +44,15 @@ def evaluate(
     settings = EvaluateSettings.checked(options)
     path, named, gates = model_path(settings.model), named_sources(ood), parse_gates(settings.require)
     baselines = baseline_names(settings.baselines, has_training_images=bool(settings.train))
-    outputs = [settings.output, settings.html, settings.plots and Path(settings.plots, "novelty.png")]
-    check_outputs(outputs, inputs=[path, data, settings.train, settings.ambiguous, settings.corrupted, *named.values()])
+    _check_usage(settings, inputs=[path, data, *named.values()])
     source = open_source(data, "test")
     ood_sources = {name: open_source(text, "test") for name, text in named.items()}
     ambiguous = open_source(settings.ambiguous, "test") if settings.ambiguous else None
-    train = open_source(settings.train, "train") if settings.train and baselines else None
+    train = open_source(settings.train, "train") if settings.train else None
     compute = choose_compute(settings)
     checkpoint = load_for_scoring(path, settings, compute, gated=bool(gates))
+    if gates:
+        require_label_sets(checkpoint, settings.coverage)
 
     items = _of_known_classes(list(source), source.name, checkpoint)
     if items[0].label is None:
@@ -104,6 +105,17 @@ def evaluate(
         if settings.plots:
             page.write_plots(plots, Path(settings.plots))
     return report
+
+
+def _check_usage(settings: EvaluateSettings, inputs: list[PathLike]) -> None:
+    if settings.train and not settings.baselines:
+        raise InputError("--train goes with --baselines. Add --baselines all.")
+    if settings.corruption_images and not (settings.corruptions or settings.corrupted):
+        raise InputError("--corruption-images goes with --corruptions or --corrupted. Add one.")
+    check_outputs(
+        [settings.output, settings.html, settings.plots and Path(settings.plots, "novelty.png")],
+        inputs=[*inputs, settings.train, settings.ambiguous, settings.corrupted, settings.plots],
+    )
 
 
 def _of_known_classes(items: list[Item], source: str, checkpoint: Checkpoint) -> list[Item]:

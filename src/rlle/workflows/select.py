@@ -29,9 +29,10 @@ def select(*sources: PathLike, n: int, **options: Unpack[ScoreOptions]) -> list[
     everything = require_images(extractor.extract(list(pool), "Images"), pool.name)
     distinct = everything.without_repeats()
 
-    rows = most_informative(checkpoint.predict(distinct.values).uncertainty.epistemic, distinct.values, settings.n)
+    epistemic, landmarks = checkpoint.predict(distinct.values).uncertainty.epistemic, checkpoint.landmarks
+    rows = most_informative(epistemic, distinct.values, settings.n, landmarks.anchors if landmarks else None)
     if len(rows) < settings.n:
-        log.warning("%s holds only %d different images.", pool.name, len(rows))
+        log.warning("Without near-copies, %s holds only %d images.", pool.name, len(rows))
     prediction = checkpoint.predict(distinct.values[rows])
     decisions = decide(prediction, checkpoint.calibration, false_alarm=settings.false_alarm, coverage=settings.coverage)
     paths = [distinct.items[row].path for row in rows]

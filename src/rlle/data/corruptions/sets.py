@@ -59,7 +59,7 @@ def read_published(source: str, classes: Sequence[str], clean: Sequence[Item], *
             for row in rows + (severity - 1) * count
         ]
 
-    return CorruptedSets(source, corruptions, items, clean)
+    return CorruptedSets(source, corruptions, items, [clean[row] for row in _sample(len(clean), len(rows))])
 
 
 def _sample(count: int, limit: int) -> np.ndarray:

@@ -73,7 +73,8 @@ def _plots(report: Document, series: list[_Series], ood: list[_Series]) -> Itera
     yield Plot(
         "novelty",
         "How novel each set looks",
-        "Images right of the dashed line are called unknown. The less the sets overlap, the better.",
+        "The less the sets overlap, the better."
+        + ("" if report["novelty_threshold"] is None else " Images right of the dashed line are called unknown."),
         partial(_histograms, series, report["novelty_threshold"], report["model"]["novelty"]),
     )
     if ood:

@@ -28,7 +28,7 @@ def glass(picture: np.ndarray, rng: Generator, strength: tuple[float, int]) -> n
     """Blur, let each pixel take a neighbour's colour for some rounds, and blur again."""
     deviation, rounds = strength[0] * unit(picture), strength[1]
     height, width = picture.shape[:2]
-    reach = max(1, round(unit(picture) / 2))
+    reach = max(1, round(deviation))
     picture = smooth(picture, deviation)
     for _ in range(rounds):
         rows, columns = np.indices((height, width)) + rng.integers(-reach, reach + 1, (2, height, width))

@@ -12,7 +12,6 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
 from sklearn.metrics import roc_curve
 from torch import Tensor
 
@@ -29,6 +28,7 @@ _STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "legend.frameon": False,
+    "legend.markerscale": 2,
     "text.parse_math": False,  # A class or a set may have a dollar sign in its name.
     "svg.hashsalt": "rlle",
 }
@@ -80,7 +80,7 @@ def _plots(report: Document, series: list[_Series], ood: list[_Series]) -> Itera
     if ood:
         yield Plot(
             "roc",
-            "Unknowns caught against false alarms (ROC)",
+            "Catches and false alarms (ROC)",
             "Each point on a curve is one threshold; the dots mark the one in use. Up and to the left is better.",
             partial(_roc, known, ood),
         )
@@ -99,14 +99,14 @@ def _plots(report: Document, series: list[_Series], ood: list[_Series]) -> Itera
         )
         yield Plot(
             "rejection",
-            "Accuracy when doubtful images are set aside",
+            "Setting doubtful images aside",
             "The most doubtful go first, to a person for example. The faster the curve rises, the better.",
             partial(_rejection, known, correct),
         )
     if (shift := report.get("corruptions")) and shift["mean"]["accuracy"] is not None:
         for key, title, explanation in (
             ("accuracy", "Accuracy", "Thin lines are single corruptions, and the thick one is their mean."),
-            ("ece", "Calibration error (ECE)", "The mean gap between confidence and accuracy. Lower is better."),
+            ("ece", "Calibration error", "ECE, the mean gap between confidence and accuracy. Lower is better."),
         ):
             yield Plot(f"severity-{key}", f"{title} by severity", explanation, partial(_by_severity, shift, key, title))
 
@@ -125,7 +125,7 @@ def _histograms(series: list[_Series], threshold: float | None, novelty: str, ax
     if threshold is not None:
         axes.axvline(float(scale(np.array(threshold))), color=_GUIDE, linestyle="--")
     axes.set(xlabel="novelty" if novelty == "fused" else "novelty (log10)", ylabel="share of the set")
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.yaxis.set_major_formatter(_percent)
     _legend(axes, handles, [each.name for each in series])
 
 
@@ -167,7 +167,7 @@ def _rejection(known: Judged, correct: Tensor, axes: Axes) -> None:
     ]
     axes.set(xlabel="share set aside", ylabel="accuracy on the rest")
     for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter(PercentFormatter(1))
+        axis.set_major_formatter(_percent)
     _legend(axes, handles, ["by confidence", "by novelty", "best possible"])
 
 
@@ -177,14 +177,14 @@ def _by_severity(shift: Document, key: str, title: str, axes: Axes) -> None:
         axes.plot([clean, *(cell[key] for cell in row.values())], color=_GUIDE, alpha=0.35, linewidth=0.8)
     axes.plot([cell[key] for cell in shift["by_severity"].values()], "o-", color=_KNOWN, linewidth=2.5)
     axes.set(xlabel="severity (0 is the clean images)", ylabel=title, ylim=(0, None))
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.yaxis.set_major_formatter(_percent)
 
 
 def _unit_square(axes: Axes, across: str, up: str) -> None:
     axes.plot([0, 1], [0, 1], color=_GUIDE, linestyle=":", zorder=0)
     axes.set(xlabel=across, ylabel=up, xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
     for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter(PercentFormatter(1))
+        axis.set_major_formatter(_percent)
 
 
 def _legend(axes: Axes, handles: list[Any], names: list[str]) -> None:
@@ -192,6 +192,10 @@ def _legend(axes: Axes, handles: list[Any], names: list[str]) -> None:
     axes.legend(
         handles, names, loc="lower left", bbox_to_anchor=(-0.1, 1), ncols=columns, handlelength=1, columnspacing=1
     )
+
+
+def _percent(share: float, _position: int) -> str:
+    return f"{100 * share:g}%"
 
 
 def _log_nats(values: np.ndarray) -> np.ndarray:

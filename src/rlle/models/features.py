@@ -1,10 +1,11 @@
 """The one place where images become features."""
 
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -20,6 +21,9 @@ from rlle.models.graft import example_images
 from rlle.models.tensor_files import fingerprint
 from rlle.runtime.device import Compute
 from rlle.runtime.events import listening, log, progress
+from rlle.runtime.lanes import in_lanes, lanes_for
+
+Result = TypeVar("Result")
 
 # Part of the cache's key. Raise it when decoding or cropping changes, or cached features go stale.
 _PIPELINE_VERSION = 1
@@ -57,11 +61,14 @@ class Extractor:
         self._compute = compute
         self._cached = cached
 
-    def stream(self, items: Iterable[Item], *, live: bool = False) -> Generator[tuple[Batch, Tensor], None, None]:
-        """Yield each batch with the features of its readable images. Memory stays flat; nothing is cached."""
-        with closing(self._batches(items, live)) as batches:
-            for batch in batches:
-                yield batch, self._run(batch.pixels)
+    def stream(
+        self, items: Iterable[Item], finish: Callable[[Batch, Tensor], Result], *, live: bool = False
+    ) -> Generator[Result, None, None]:
+        """Yield what `finish` makes of each batch and its readable images' features. It may run on any thread.
+
+        Memory stays flat, and nothing is cached.
+        """
+        return self._for_batches(items, lambda batch: finish(batch, self._run(batch.pixels)), live)
 
     def extract(self, items: Sequence[Item], title: str | None) -> Features:
         """Return the features of all `items`, from the cache where it has them. Copies are computed once.
@@ -105,10 +112,11 @@ class Extractor:
 
     def _compute_rows(self, items: dict[bytes, Item], title: str) -> Iterator[np.ndarray | str]:
         digests = iter(items)
+        batches = self._for_batches(items.values(), lambda batch: (batch, self._run_padded(batch.pixels).cpu().numpy()))
         try:
-            with progress(title, len(items)) as advance, closing(self._batches(items.values())) as batches:
-                for batch in batches:
-                    rows = iter(self._run_padded(batch.pixels).cpu().numpy())
+            with progress(title, len(items)) as advance, closing(batches):
+                for batch, features in batches:
+                    rows = iter(features)
                     for error, digest in zip(batch.errors, digests, strict=False):
                         row = error or next(rows)
                         if self._cache and not isinstance(row, str):
@@ -119,9 +127,15 @@ class Extractor:
             if self._cache:  # After an interruption too.
                 self._cache.flush()
 
-    def _batches(self, items: Iterable[Item], live: bool = False) -> Generator[Batch, None, None]:
+    def _for_batches(
+        self, items: Iterable[Item], function: Callable[[Batch], Result], live: bool = False
+    ) -> Generator[Result, None, None]:
         compute, preprocessing = self._compute, self._classifier.preprocessing
-        return load_batches(items, preprocessing, batch_size=compute.batch_size, workers=compute.workers, live=live)
+        _ = self._network  # Built once, before the lanes race for it.
+        batches = load_batches(items, preprocessing, batch_size=compute.batch_size, workers=compute.workers, live=live)
+        with closing(batches):
+            # Reading ahead would hold a live source's rows back until more images arrive.
+            yield from in_lanes(function, batches, 1 if live else lanes_for(compute.device))
 
     def _run_padded(self, pixels: np.ndarray) -> Tensor:
         # Kernels round differently at each batch size. At one size, a row does not depend on what was cached.

@@ -83,12 +83,11 @@ def _scan(batch: Source, checkpoint: Checkpoint, compute: Compute) -> tuple[np.n
     novelty: list[float] = []
     predicted: list[int] = []
     unreadable = []
-    with (
-        closing(Extractor(checkpoint.classifier, compute).stream(batch)) as parts,
-        progress("Scoring", None) as advance,
-    ):
-        for part, features in parts:
-            prediction = checkpoint.predict(features)
+    parts = Extractor(checkpoint.classifier, compute).stream(
+        batch, lambda part, features: (part, checkpoint.predict(features))
+    )
+    with closing(parts), progress("Scoring", None) as advance:
+        for part, prediction in parts:
             novelty += prediction.novelty.tolist()
             predicted += prediction.labels.tolist()
             for item, error in zip(part.items, part.errors, strict=True):

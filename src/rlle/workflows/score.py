@@ -4,8 +4,11 @@ from collections.abc import Generator
 from contextlib import closing
 from typing import Unpack
 
+from torch import Tensor
+
 from rlle.config import PathLike, ScoreOptions, ScoreSettings, model_path
 from rlle.core.calibration import decide
+from rlle.data.loading import Batch
 from rlle.data.opening import open_sources
 from rlle.data.sources.base import Source
 from rlle.errors import InputError
@@ -39,20 +42,22 @@ def score(*sources: PathLike, **options: Unpack[ScoreOptions]) -> Generator[Scor
 def _rows(
     images: Source, checkpoint: Checkpoint, settings: ScoreSettings, compute: Compute
 ) -> Generator[Score, None, None]:
-    classifier = checkpoint.classifier
-    batches = Extractor(classifier, compute).stream(images, live=images.live)
+    def rows_of(batch: Batch, features: Tensor) -> list[Score]:
+        prediction = checkpoint.predict(features)
+        decisions = decide(
+            prediction, checkpoint.calibration, false_alarm=settings.false_alarm, coverage=settings.coverage
+        )
+        outcomes = list(zip((item.path for item in batch.items), batch.errors, strict=True))
+        readable = [path for path, error in outcomes if error is None]
+        rows = scored_rows(readable, prediction, decisions, checkpoint.classifier.classes, settings.top_k)
+        return [next(rows) if error is None else Score(path=path, error=error) for path, error in outcomes]
+
+    batches = Extractor(checkpoint.classifier, compute).stream(images, rows_of, live=images.live)
     seen = 0
     with closing(batches), progress("Scoring", None) as advance:
-        for batch, features in batches:
-            prediction = checkpoint.predict(features)
-            decisions = decide(
-                prediction, checkpoint.calibration, false_alarm=settings.false_alarm, coverage=settings.coverage
-            )
-            outcomes = list(zip((item.path for item in batch.items), batch.errors, strict=True))
-            readable = [path for path, error in outcomes if error is None]
-            rows = scored_rows(readable, prediction, decisions, classifier.classes, settings.top_k)
-            yield from (next(rows) if error is None else Score(path=path, error=error) for path, error in outcomes)
-            seen += len(outcomes)
-            advance(len(outcomes))
+        for rows in batches:
+            yield from rows
+            seen += len(rows)
+            advance(len(rows))
     if not seen:
         raise InputError("No paths arrived on standard input. Pipe in one image path per line.")

@@ -54,6 +54,14 @@ def test_the_format_1_fixture_still_opens_and_scores_alike(monkeypatch):
     assert_holds(described, json.loads(Path("info.json").read_text()))
 
 
+def test_the_fixture_with_fused_novelty_still_scores_alike(monkeypatch):
+    monkeypatch.chdir(FIXTURES)
+    rows = ok("score", "images", "--model", "fused.safetensors").rows
+    for row, old in zip(rows, map(json.loads, Path("fused.jsonl").read_text().splitlines()), strict=True):
+        assert row["novelty"] == pytest.approx(old["novelty"], rel=5e-3, abs=0.02)
+        assert (row["label"], row["verdict"]) == (old["label"], old["verdict"])
+
+
 def test_it_keeps_each_calibration_images_scores_and_class(task):
     ok(*task.finetune, "--val", task.test)
     stored, rows = tensors_of("rlle.safetensors"), ok("score", task.test).rows

@@ -2,12 +2,14 @@
 
 import os
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
 from rlle.config import DEFAULT_FALSE_ALARM, CalibrateOptions, CalibrateSettings, PathLike, ScoreSettings, model_path
 from rlle.core import calibration
+from rlle.data.items import Unreadable
 from rlle.data.labels import class_indices, labelled_only, without_labels
 from rlle.data.opening import open_source
 from rlle.errors import InputError
@@ -47,7 +49,7 @@ def calibrate(data: PathLike, **options: Unpack[CalibrateOptions]) -> Document:
     extractor = Extractor(classifier, compute)
     features = require_images(extractor.extract(items, "Calibration images"), source.name)
     _require_enough(len(features), source.name, settings)
-    checkpoint, section = calibrated(checkpoint, features, source.name, settings, compute)
+    checkpoint, sections = calibrated(checkpoint, features, source.name, settings, compute)
     replaced = f", and the earlier {output} is now {output}.bak" if output.exists() else ""
     save_checkpoint(checkpoint, output)
     warn_of_limits(checkpoint, settings)
@@ -55,34 +57,44 @@ def calibrate(data: PathLike, **options: Unpack[CalibrateOptions]) -> Document:
         log.info("%s is unchanged%s. To calibrate in place, add -o %s.", path, replaced, path)
     if settings.false_alarm != DEFAULT_FALSE_ALARM:
         log.info("The rate is not stored: give --false-alarm %g to `rlle score` too.", settings.false_alarm)
-    report = describe_run(checkpoint.metadata, output, compute) | {
-        "targets": {"false_alarm": settings.false_alarm, "coverage": settings.coverage},
-        "calibration": section,
-        "unreadable": describe_unreadable(extractor.unreadable),
-        "seconds": round(time.monotonic() - started, 1),
-    }
-    if settings.report:
-        write_json(report, Path(settings.report))
-    return report
+    return closing_report(
+        describe_run(checkpoint.metadata, output, compute), sections, extractor.unreadable, started, settings.report
+    )
 
 
 def calibrated(
     checkpoint: Checkpoint, features: Features, source: str, targets: ScoreSettings, compute: Compute
 ) -> tuple[Checkpoint, Document]:
-    """Return the checkpoint with a calibration on `features`, and the report's section on it."""
+    """Return the checkpoint with a calibration on `features`, and the report's sections on it."""
     prediction = replace(checkpoint, calibration=None).predict(features.values)
     labels = labels_of(features, checkpoint.classifier)
     fitted = calibration.calibrate(prediction, labels)
     if labels is None and checkpoint.calibration is not None:  # Better than none, and no label can improve on it.
         fitted = replace(fitted, temperature=checkpoint.calibration.temperature)
     raw = prediction.log_probs
-    return replace(checkpoint, calibration=fitted, calibration_precision=compute.precision, calibration_data=source), {
-        **classification_section(
-            raw, raw if labels is None else calibration.out_of_fold_log_probs(raw, labels), labels
-        ),
-        "temperature": fitted.temperature,
-        "novelty_threshold": describe_threshold(fitted, targets.false_alarm),
+    tempered = raw if labels is None else calibration.out_of_fold_log_probs(raw, labels)
+    sections = {
+        "targets": {"false_alarm": targets.false_alarm, "coverage": targets.coverage},
+        "calibration": {
+            **classification_section(raw, tempered, labels),
+            "temperature": fitted.temperature,
+            "novelty_threshold": describe_threshold(fitted, targets.false_alarm),
+        },
     }
+    return replace(
+        checkpoint, calibration=fitted, calibration_precision=compute.precision, calibration_data=source
+    ), sections
+
+
+def closing_report(
+    head: Document, sections: Document, unreadable: Iterable[Unreadable], started: float, path: str | None
+) -> Document:
+    """Put together what `calibrate` and `finetune` report, and save it if there is a `path`."""
+    seconds = round(time.monotonic() - started, 1)
+    report = head | sections | {"unreadable": describe_unreadable(unreadable), "seconds": seconds}
+    if path:
+        write_json(report, Path(path))
+    return report
 
 
 def _require_enough(count: int, source: str, settings: CalibrateSettings) -> None:

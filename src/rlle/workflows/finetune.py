@@ -2,7 +2,6 @@
 
 import time
 from dataclasses import replace
-from pathlib import Path
 from typing import Unpack
 
 from rlle.config import (
@@ -23,14 +22,12 @@ from rlle.models.metadata import TrainingRecord
 from rlle.reports.documents import (
     Document,
     describe_run,
-    describe_unreadable,
-    write_json,
 )
 from rlle.runtime.device import Compute, choose_compute
 from rlle.runtime.events import log
 from rlle.runtime.files import check_outputs
 from rlle.training.resuming import snapshot_path
-from rlle.workflows.calibrate import calibrated
+from rlle.workflows.calibrate import calibrated, closing_report
 from rlle.workflows.checks import warn_of_limits
 from rlle.workflows.fitting import fit
 from rlle.workflows.planning import DEFAULT_DATA, announce, decide_on_labels, merge_settings, resolve_settings
@@ -71,21 +68,15 @@ def finetune(*, recipe: PathLike | None = None, **options: Unpack[FinetuneOption
         checkpoint, novelty=settings.novelty, landmarks=landmarks, training=_training_record(source, data, settings)
     )
     targets = ScoreSettings()
-    checkpoint, section = calibrated(checkpoint, held_out, settings.val or source.name, targets, compute)
+    checkpoint, sections = calibrated(checkpoint, held_out, settings.val or source.name, targets, compute)
     save_checkpoint(checkpoint, output)
     if settings.mode == "joint":
         snapshot_path(output).unlink(missing_ok=True)
 
     warn_of_limits(checkpoint, targets)
-    report = describe_run(checkpoint.metadata, output, compute) | {
-        "targets": {"false_alarm": targets.false_alarm, "coverage": targets.coverage},
-        "calibration": section,
-        "unreadable": describe_unreadable(data.unreadable),
-        "seconds": round(time.monotonic() - started, 1),
-    }
-    if settings.report:
-        write_json(report, Path(settings.report))
-    return report
+    return closing_report(
+        describe_run(checkpoint.metadata, output, compute), sections, data.unreadable, started, settings.report
+    )
 
 
 def _settle_bit_depth(classifier: Classifier, images: list[Item], settings: FinetuneSettings, compute: Compute) -> None:

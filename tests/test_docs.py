@@ -50,6 +50,7 @@ def test_the_ci_job_passes_and_fails_on_strange_images(task):
     _, *commands = map(shlex.split, script.replace("--backbone resnet18", small).replace("\\\n", "").splitlines())
     assert [run(*words[1:]).code for words in commands] == [0, 0, 0, 0]
     shutil.copytree(task.strange, "photos/latest/strange")
+    shutil.copytree(task.repulsion, "photos/latest/stranger")
     assert [run(*words[1:]).code for words in commands[2:]] == [1, 1]
 
 

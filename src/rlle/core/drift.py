@@ -82,7 +82,7 @@ def _strata(reference: np.ndarray, reference_classes: np.ndarray, batch_classes:
     joined = -1
     if common.any() and (~common[reference_classes]).sum() < _FEWEST_IN_A_STRATUM:
         # Even together they are too few. Among the most novel class they raise the fewest false alarms.
-        joined = max(np.flatnonzero(common), key=lambda each: reference[reference_classes == each].mean())
+        joined = max(np.flatnonzero(common).tolist(), key=lambda each: reference[reference_classes == each].mean())
     return np.where(common[classes], classes, joined)
 
 

@@ -10,7 +10,8 @@ from typing import TypeVar
 
 import torch
 
-Input, Output = TypeVar("Input"), TypeVar("Output")
+Input = TypeVar("Input")
+Output = TypeVar("Output")
 
 
 def lanes_for(device: torch.device) -> int:

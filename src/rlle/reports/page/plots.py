@@ -194,7 +194,7 @@ def _legend(axes: Axes, handles: list[Any], names: list[str]) -> None:
     )
 
 
-def _percent(share: float, _position: int) -> str:
+def _percent(share: float, _position: float) -> str:
     return f"{100 * share:g}%"
 
 

@@ -45,9 +45,13 @@ class Features:
         rows = np.flatnonzero(keep).tolist()
         return Features([self.items[row] for row in rows], [self.digests[row] for row in rows], self.values[rows])
 
+    def first_rows(self) -> dict[bytes, int]:
+        """Return the row at which each content first appears."""
+        return {digest: row for row, digest in reversed(list(enumerate(self.digests)))}
+
     def without_repeats(self) -> "Features":
         """Keep the first of the images that have the same content."""
-        first = {digest: row for row, digest in reversed(list(enumerate(self.digests)))}
+        first = self.first_rows()
         return self.where([first[digest] == row for row, digest in enumerate(self.digests)])
 
 
@@ -56,7 +60,7 @@ class Extractor:
 
     def __init__(self, classifier: Classifier, compute: Compute, *, cached: bool = True) -> None:
         self.unreadable: dict[Unreadable, None] = {}
-        """Every image that `extract` has left out, as an ordered set."""
+        """Every image that was left out, as an ordered set."""
         self._classifier = classifier
         self._compute = compute
         self._cached = cached
@@ -90,7 +94,7 @@ class Extractor:
         for item, digest in zip(items, digests, strict=True):
             row = digest if isinstance(digest, str) else rows[digest]
             if isinstance(row, str):
-                self._leave_out(Unreadable(item.path, row))
+                self.leave_out(Unreadable(item.path, row))
             elif isinstance(digest, bytes):
                 kept.append((item, digest, row))
         values = np.stack([row for *_, row in kept]) if kept else np.empty((0, self._width), np.float32)
@@ -105,7 +109,7 @@ class Extractor:
                 advance(len(digests) - start)
         return digests
 
-    def _leave_out(self, failure: Unreadable) -> None:
+    def leave_out(self, failure: Unreadable) -> None:
         if failure not in self.unreadable:
             log.warning("Leaving out %s: %s.", failure.path, failure.error)
             self.unreadable[failure] = None

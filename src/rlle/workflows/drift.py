@@ -82,19 +82,16 @@ def _scan(batch: Source, checkpoint: Checkpoint, compute: Compute) -> tuple[np.n
     """Return each readable image's novelty and predicted class. Nothing else is kept, so the batch may be huge."""
     novelty: list[float] = []
     predicted: list[int] = []
-    unreadable = []
-    parts = Extractor(checkpoint.classifier, compute).stream(
-        batch, lambda part, features: (part, checkpoint.predict(features))
-    )
+    extractor = Extractor(checkpoint.classifier, compute)
+    parts = extractor.stream(batch, lambda part, features: (part, checkpoint.predict(features)))
     with closing(parts), progress("Scoring", None) as advance:
         for part, prediction in parts:
             novelty += prediction.novelty.tolist()
             predicted += prediction.labels.tolist()
             for item, error in zip(part.items, part.errors, strict=True):
                 if error:
-                    log.warning("Leaving out %s: %s.", item.path, error)
-                    unreadable.append(Unreadable(item.path, error))
+                    extractor.leave_out(Unreadable(item.path, error))
             advance(len(part.items))
     if not novelty:
         raise InputError(f"No readable images in {batch.name}, so there is nothing to compare.")
-    return np.array(novelty), np.array(predicted), unreadable
+    return np.array(novelty), np.array(predicted), list(extractor.unreadable)

@@ -119,7 +119,7 @@ def _split(everything: Features, classifier: Classifier, settings: FinetuneSetti
 
 def _copies(everything: Features, labels: list[int]) -> list[bytes]:
     """Give one name to images that are the same file or, within a class, the same picture saved again."""
-    first_row = {digest: row for row, digest in reversed(list(enumerate(everything.digests)))}
+    first_row = everything.first_rows()
     by_class = defaultdict(list)
     for digest, row in sorted(first_row.items()):
         by_class[labels[row]].append(digest)

@@ -12,6 +12,7 @@ import numpy as np
 from PIL import Image
 
 from rlle.data.corruptions import blur, digital, noise, weather
+from rlle.data.corruptions.filters import as_image, as_picture
 from rlle.data.items import Item, digest_of
 from rlle.data.pixels import Decoding
 
@@ -47,8 +48,7 @@ SEVERITIES = range(1, 6)
 
 def corrupt(image: Image.Image, name: str, severity: int, rng: np.random.Generator) -> Image.Image:
     function, strengths = CORRUPTIONS[name]
-    values = function(np.asarray(image, np.float32) / 255, rng, strengths[severity - 1])
-    return Image.fromarray(np.rint(255 * values.clip(0, 1)).astype(np.uint8))
+    return as_image(function(as_picture(image), rng, strengths[severity - 1]).clip(0, 1))
 
 
 @dataclass(frozen=True, slots=True, eq=False)

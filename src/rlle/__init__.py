@@ -21,6 +21,7 @@ __all__ = [
     "decompose",
     "drift",
     "evaluate",
+    "export",
     "finetune",
     "graft",
     "info",
@@ -44,6 +45,7 @@ _HOMES = {
     "decompose": "core.uncertainty",
     "drift": "workflows.drift",
     "evaluate": "workflows.evaluate",
+    "export": "workflows.export",
     "finetune": "workflows.finetune",
     "graft": "models.graft",
     "info": "workflows.info",
@@ -66,6 +68,7 @@ if TYPE_CHECKING:
     from rlle.workflows.calibrate import calibrate
     from rlle.workflows.drift import drift
     from rlle.workflows.evaluate import evaluate
+    from rlle.workflows.export import export
     from rlle.workflows.finetune import finetune
     from rlle.workflows.info import info
     from rlle.workflows.modules import load, save

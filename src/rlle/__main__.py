@@ -1,3 +1,5 @@
-from rlle.cli.main import main
+from rlle.cli.main import process
+from rlle.runtime.ranks import joined
 
-raise SystemExit(main())
+with joined():
+    raise SystemExit(process())

@@ -13,8 +13,10 @@ PathLike = str | os.PathLike[str]
 Method = Literal["fs-rlle", "rlle", "lle", "map"]
 Mode = Literal["auto", "heads", "joint"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
+Runtime = Literal["torch", "openvino"]
 Novelty = Literal["fused", "epistemic", "total"]
 RepulsionSpace = Literal["probabilities", "logits"]
+Compilation = Literal["auto", "always", "never"]
 Augmentation = Literal["crop", "crop-flip", "none"]
 
 DEFAULT_MODEL = "rlle.safetensors"
@@ -24,6 +26,7 @@ DEFAULT_COVERAGE = 0.95
 DEFAULT_LEVEL = 0.05
 CORRUPTION_IMAGES = 100
 HEAD_EPOCHS = 10
+HEAD_BATCH_SIZE, LARGEST_HEAD_BATCH = 32, 256
 JOINT_EPOCHS = 3
 JOINT_BATCH_SIZE = 32
 # Per source. A frozen backbone runs on a CPU, where each image is dear.
@@ -57,6 +60,14 @@ def _as_channels(value: object) -> object:
     if isinstance(values, Sequence) and len(values) not in (1, 3):
         raise ValueError("should be one number, or three for red, green and blue")
     return tuple(values) * 3 if isinstance(values, Sequence) and len(values) == 1 else values
+
+
+def _as_shard(value: object) -> object:
+    if isinstance(value, Sequence):
+        parts = [str(part).strip() for part in (value.split("/") if isinstance(value, str) else value)]
+        if len(parts) == 2 and all(map(str.isdecimal, parts)) and int(parts[0]) < int(parts[1]):
+            return tuple(map(int, parts))
+    raise ValueError("should be I/N with I from 0 to N - 1, such as 0/4")
 
 
 Text = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
@@ -107,6 +118,17 @@ class ScoreSettings(RuntimeSettings):
     coverage: Share = DEFAULT_COVERAGE
     top_k: Count | None = None
     bit_depth: BitDepth | None = None
+
+
+class StreamSettings(ScoreSettings):
+    """What `score` alone takes."""
+
+    runtime: Runtime = "torch"
+    shard: Annotated[tuple[int, int], BeforeValidator(_as_shard)] | None = None
+
+
+class ExportSettings(ScoreSettings):
+    output: Text
 
 
 class EvaluateSettings(ScoreSettings):
@@ -168,8 +190,10 @@ class FinetuneSettings(AttachSettings, RuntimeSettings):
     repulsion_space: RepulsionSpace = "probabilities"
     repulsion_images: Count | None = None
     head_steps: Count = 3000
+    head_batch_size: Count | None = None
     weight_decay: Annotated[float, Field(ge=0)] = 0.01
     augment: Augmentation = "crop"
+    compile: Compilation = "auto"
     holdout: Share = 0.15
     novelty: Novelty | None = None
     unlabelled: bool = False
@@ -197,6 +221,17 @@ class _ModelOptions(RuntimeOptions, total=False):
 class ScoreOptions(_ModelOptions, total=False):
     coverage: float | None
     top_k: int | None
+
+
+class StreamOptions(ScoreOptions, total=False):
+    runtime: Runtime | None
+    shard: str | tuple[int, int] | None
+
+
+class ExportOptions(TypedDict, total=False):
+    model: PathLike | None
+    novelty: Novelty | None
+    coverage: float | None
 
 
 class EvaluateOptions(_ModelOptions, total=False):
@@ -251,8 +286,10 @@ class FinetuneOptions(AttachOptions, RuntimeOptions, total=False):
     repulsion_space: RepulsionSpace | None
     repulsion_images: int | None
     head_steps: int | None
+    head_batch_size: int | None
     weight_decay: float | None
     augment: Augmentation | None
+    compile: Compilation | None
     holdout: float | None
     novelty: Novelty | None
     unlabelled: bool | None

@@ -2,6 +2,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from helpers import COMMAND, ok, run
@@ -10,7 +11,9 @@ from PIL import Image
 import rlle
 from rlle.config import RuntimeSettings
 from rlle.data.opening import open_source
+from rlle.models import tables
 from rlle.models.features import Extractor
+from rlle.models.packing import Packed, can_pack, packed_heads
 from rlle.runtime.device import choose_compute
 
 
@@ -112,7 +115,7 @@ def test_an_interrupted_pass_keeps_what_it_had(task, empty_cache, passes, monkey
 
     with monkeypatch.context() as patch:
         patch.setattr(Extractor, "_run_padded", interrupted)
-        run(*task.finetune, expect=130)
+        run(*task.finetune, "--batch-size", 8, expect=130)
     assert "Training images: 140 images" in ok(*task.finetune).err
 
 
@@ -127,3 +130,30 @@ def test_two_runs_share_a_cache_and_the_same_seed_gives_the_same_file(task, empt
     processes = [subprocess.Popen([*command, "-o", name], stdout=subprocess.DEVNULL) for name in "ab"]
     assert [process.wait() for process in processes] == [0, 0]
     assert Path("a").read_bytes() == Path("b").read_bytes()
+
+
+def test_large_tables_are_mapped_and_give_the_same_model(task, monkeypatch):
+    ok(*task.finetune, "-o", "memory")
+    mapped, memmap = [], np.memmap
+    monkeypatch.setattr(tables, "MOST_BYTES_IN_MEMORY", 0)
+    monkeypatch.setattr(np, "memmap", lambda *given, shape: mapped.append(shape[0]) or memmap(*given, shape=shape))
+    ok(*task.finetune, "-o", "mapped")
+    assert {180, 153, 153 + 60} <= set(mapped)
+    assert Path("mapped").read_bytes() == Path("memory").read_bytes()
+
+
+@pytest.mark.skipif(not can_pack(torch.device("cpu"), torch.float32), reason="needs oneDNN on x86")
+@torch.no_grad()
+def test_packed_weights_are_used_and_change_nothing():
+    network = torch.nn.Sequential(
+        torch.nn.Conv2d(3, 8, 3, stride=2, padding=1),
+        torch.nn.Conv2d(8, 8, 3, groups=4, dilation=2, bias=False),
+        torch.nn.Conv2d(8, 8, 3, padding="same"),  # Not for oneDNN's operator.
+        torch.nn.Linear(4, 5),
+    )
+    packed, heads = Packed(network), rlle.Heads(512, 300)
+    for images in (torch.randn(4, 3, 16, 16), torch.randn(1, 3, 16, 16)):
+        torch.testing.assert_close(packed(images), network(images))
+    assert [kernel is not None for uses in packed._kernels.values() for kernel in uses.values()] == [1, 1, 0, 1]
+    for features in (torch.randn(3, 512), torch.randn(0, 512)):
+        torch.testing.assert_close(packed_heads(heads)(features), heads(features))

@@ -2,14 +2,16 @@ import json
 import signal
 import subprocess
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 from helpers import COMMAND, ok, run, tensors_of
 
+from rlle.data import augmentation
 from rlle.data.augmentation import augment
-from rlle.training import joint, resuming
+from rlle.training import backbone, feeding, resuming
 
 BACKBONE = "members.0.backbone."
 
@@ -27,7 +29,7 @@ def interrupt_at(monkeypatch, step):
             raise KeyboardInterrupt
         return augment(*arguments)
 
-    monkeypatch.setattr(joint, "augment", failing)
+    monkeypatch.setattr(backbone, "augment", failing)
 
 
 def test_weights_move_at_their_own_rates_and_statistics_stay_frozen(task, command):
@@ -172,3 +174,48 @@ def test_gpu_run_resumes_with_its_loss_scale(task, monkeypatch):
     resumed = ok(*command, "--resume")
     assert "Resuming after step 4" in resumed.err
     assert resumed.json["calibration"]["accuracy"] > 0.9
+
+
+@pytest.mark.parametrize("room", [0, 100 * 32 * 32 * 3], ids=["streamed", "repulsion resident"])
+def test_where_the_images_stay_changes_nothing(command, monkeypatch, room):
+    assert "Loading the images: 213" in ok(*command, "-o", "resident").err
+    monkeypatch.setattr(feeding, "room_on", lambda _: room)
+    assert ("Loading the images: 60" in ok(*command, "-o", "streamed").err) == bool(room)
+    assert Path("resident").read_bytes() == Path("streamed").read_bytes()
+
+
+def test_the_sampling_grid_is_that_of_affine_grid():
+    affine = torch.cat([torch.diag_embed(torch.randn(3, 2)), torch.randn(3, 2, 1)], dim=2)
+    expected = torch.nn.functional.affine_grid(affine, [3, 3, 5, 7], align_corners=False)
+    torch.testing.assert_close(augmentation._grid(affine, 5, 7), expected)
+
+
+def test_a_compiler_that_fails_costs_only_a_warning(command, monkeypatch):
+    ok(*command, "-o", "plain")
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=lambda *_: 1 / 0))
+    assert "Going on without torch.compile" in ok(*command, "--compile", "always", "-o", "fallen").err
+    torch.testing.assert_close(tensors_of("fallen"), tensors_of("plain"), rtol=0, atol=0)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("precision", ["auto", "fp16"])
+def test_no_gpu_step_waits_for_the_device(task, monkeypatch, precision):
+    step, watched = backbone.BackboneRun.step, []
+
+    def strictly(self, number, *batch):
+        torch.cuda.set_sync_debug_mode("error" if number else "default")  # The first step sets up the optimiser.
+        try:
+            return step(self, number, *batch)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+            watched.append(number)
+
+    monkeypatch.setattr(backbone.BackboneRun, "step", strictly)
+    ok(*task.finetune, "--epochs", 1, "--precision", precision)
+    assert watched == list(range(5))
+
+
+@pytest.mark.cuda
+def test_a_compiled_gpu_run_learns(task):
+    result = ok(*task.finetune, "--head-steps", 600, "--head-lr", 0.01, "--compile", "always")
+    assert "Going on without" not in result.err and result.json["calibration"]["accuracy"] > 0.9

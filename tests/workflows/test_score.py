@@ -141,3 +141,18 @@ def test_the_python_api_checks_its_arguments_at_once_and_gives_the_same_rows(tas
     assert [row.to_dict() for row in rlle.score(task.test, model=model)] == ok(
         "score", task.test, "--model", model
     ).rows
+
+
+@pytest.mark.parametrize("shards", [1, 3, 40])
+def test_the_shards_union_is_the_unsharded_output(task, model, shards):
+    whole = ok("score", task.test, "--model", model).rows
+    for index in (0, 1, 2, 39)[: min(shards, 4)]:
+        part = ok("score", task.test, "--model", model, "--shard", f"{index}/{shards}", "--batch-size", 3 + index).rows
+        expected = whole[index::shards]
+        assert [(row["path"], row["verdict"]) for row in part] == [(row["path"], row["verdict"]) for row in expected]
+        assert [row["novelty"] for row in part] == pytest.approx([row["novelty"] for row in expected], abs=1e-3)
+
+
+@pytest.mark.parametrize("shard", ["3/3", "-1/3", "1", "0/0", "a/b", "1/2/3", "0.5/2"])
+def test_a_bad_shard_is_refused(task, model, shard):
+    assert "I from 0 to N - 1" in run("score", task.test, "--model", model, f"--shard={shard}").error

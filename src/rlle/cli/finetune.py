@@ -7,11 +7,14 @@ from rlle.cli import options
 from rlle.cli.options import NETWORK, RUNNING, option, setting, switch
 from rlle.cli.results import arguments_of, finish_with_report
 from rlle.config import (
+    HEAD_BATCH_SIZE,
     HEAD_EPOCHS,
     JOINT_BATCH_SIZE,
     JOINT_EPOCHS,
+    LARGEST_HEAD_BATCH,
     REPULSION_IMAGES,
     Augmentation,
+    Compilation,
     Method,
     Mode,
     Novelty,
@@ -80,6 +83,14 @@ def finetune(
     head_steps: Annotated[
         int | None, setting("head_steps", "The fewest steps for the heads alone.", "N", _TRAINING)
     ] = None,
+    head_batch_size: Annotated[
+        int | None,
+        setting(
+            "head_batch_size",
+            "Training images in each of those steps.",
+            *("N", _TRAINING, f"{HEAD_BATCH_SIZE}; up to {LARGEST_HEAD_BATCH} with much data"),
+        ),
+    ] = None,
     head_lr: Annotated[float | None, setting("head_lr", "The heads' learning rate.", "RATE", _TRAINING)] = None,
     backbone_lr: Annotated[
         float | None, setting("backbone_lr", "The backbone's, in joint mode.", "RATE", _TRAINING)
@@ -113,6 +124,9 @@ def finetune(
             "Images per backbone pass. A joint step adds half as many repulsion images.",
             *("N", RUNNING, f"as in score; {JOINT_BATCH_SIZE} for joint steps"),
         ),
+    ] = None,
+    compile: Annotated[
+        Compilation | None, setting("compile", "Use torch.compile. auto does for long runs on CUDA.", panel=RUNNING)
     ] = None,
     workers: options.Workers = None,
     skip_unreadable: options.SkipUnreadable = False,

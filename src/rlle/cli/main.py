@@ -1,5 +1,6 @@
 """The `rlle` command, and the one place where a failure becomes a message and an exit code."""
 
+import gc
 import io
 import os
 import signal
@@ -13,10 +14,11 @@ from typing import Annotated
 import typer
 
 from rlle import __version__
-from rlle.cli import attach, calibrate, demo, drift, evaluate, finetune, info, score, select
+from rlle.cli import attach, calibrate, demo, drift, evaluate, export, finetune, info, score, select
 from rlle.cli.options import switch
 from rlle.cli.terminal import discard_output, reporting, say
 from rlle.errors import InputError, RlleError, first_line, is_disk_full
+from rlle.runtime.ranks import ranks
 
 _INTERRUPTED, _TERMINATED = 130, 143
 
@@ -24,7 +26,7 @@ app = typer.Typer(add_completion=False, context_settings={"help_option_names": [
 for command in (
     *(finetune.finetune, evaluate.evaluate, score.score),
     *(calibrate.calibrate, drift.drift, select.select),
-    *(attach.attach, info.info, demo.demo),
+    *(attach.attach, export.export, info.info, demo.demo),
 ):
     app.command()(command)
 
@@ -50,6 +52,17 @@ class _Terminated(BaseException):
     """SIGTERM as an exception, so that unfinished files are cleaned up as after Ctrl-C."""
 
 
+def process() -> int:
+    """Run a command as a whole process."""
+    # Importing torch makes a million objects that live to the end. Looking for garbage among them, again and again
+    # and once more at the exit, takes a fifth of a short run.
+    gc.set_threshold(200_000, 20, 100)
+    try:
+        return main()
+    finally:
+        gc.freeze()
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit code."""
     words = list(sys.argv[1:] if arguments is None else arguments)
@@ -61,7 +74,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         try:
             code = _invoke(words)
             sys.stdout.flush()
-            return code
+            ranks().gather(None)  # torchrun stops all ranks as soon as one exits with a code.
+            return code if ranks().leads else 0
         except BrokenPipeError:  # The reader has all that it wants.
             discard_output()
             return 0
@@ -73,7 +87,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             if debug:
                 traceback.print_exc()
             failure = _explain(error)
-            say("error", str(failure))
+            say("error", str(failure) if ranks().leads else f"Rank {ranks().index}: {failure}")
             try:
                 sys.stdout.flush()
             except OSError:
@@ -113,7 +127,9 @@ def _prepare_streams() -> None:
         # A name that is not valid UTF-8 goes out as the bytes that came in.
         is_utf8 = sys.stdout.encoding.lower().replace("-", "") == "utf8"
         sys.stdout.reconfigure(errors="surrogateescape" if is_utf8 else "backslashreplace", newline="")
-    if not sys.stderr.isatty():
+    if not ranks().leads:
+        discard_output()
+    if not sys.stderr.isatty() or not ranks().leads:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
 

@@ -51,7 +51,8 @@ PrecisionChoice = Annotated[
     Precision | None, setting("precision", "auto is bf16 where the hardware has it.", panel=RUNNING)
 ]
 BatchSize = Annotated[
-    int | None, setting("batch_size", "Images per backbone pass.", "N", RUNNING, "8 on a CPU, 128 on CUDA")
+    int | None,
+    setting("batch_size", "Images per backbone pass.", "N", RUNNING, "8 on a CPU, 128 on CUDA; more if tiny"),
 ]
 Workers = Annotated[int | None, setting("workers", "Threads that decode images.", "N", RUNNING, "by the cores")]
 SkipUnreadable = Annotated[

@@ -13,6 +13,7 @@ from rlle.cli.terminal import say
 from rlle.reports.formats import WRITERS, Format, Layout, RowWriter, wants_colour
 from rlle.reports.rows import Score
 from rlle.runtime.files import atomic_write
+from rlle.runtime.ranks import ranks
 
 
 @contextmanager
@@ -35,7 +36,7 @@ def row_output(output: str | None, format: Format | None, model: str | None, *, 
 
 @contextmanager
 def _destination(output: str | None) -> Iterator[TextIO]:
-    if not output:
+    if not output or not ranks().leads:
         yield sys.stdout
         return
     with atomic_write(Path(output)) as file:

@@ -11,7 +11,7 @@ from rlle.cli.options import option
 from rlle.cli.results import arguments_of, finish, gate_pending
 from rlle.cli.rows import row_output
 from rlle.cli.terminal import discard_output
-from rlle.config import DEFAULT_COVERAGE, DEFAULT_FALSE_ALARM, ScoreSettings, model_path
+from rlle.config import DEFAULT_COVERAGE, DEFAULT_FALSE_ALARM, Runtime, ScoreSettings, model_path
 from rlle.errors import InputError
 from rlle.runtime.events import listening
 from rlle.runtime.files import check_outputs
@@ -30,8 +30,17 @@ def score(
         float | None,
         option("--max-unknown", help="Exit with 1 if more than this share, 0 to 1, is unknown.", metavar="SHARE"),
     ] = None,
+    shard: Annotated[
+        str | None, option("--shard", help="Score every Nth image only, from the Ith; I counts from 0.", metavar="I/N")
+    ] = None,
     output: options.RowOutput = None,
     bit_depth: options.BitDepth = None,
+    runtime: Annotated[
+        Runtime | None,
+        option(
+            "--runtime", help="What runs the backbone. openvino is an extra.", panel=options.RUNNING, default="torch"
+        ),
+    ] = None,
     device: options.Device = None,
     precision: options.PrecisionChoice = None,
     batch_size: options.BatchSize = None,

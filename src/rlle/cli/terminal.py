@@ -13,6 +13,7 @@ from rich.text import Text
 
 from rlle.reports.formats import printable
 from rlle.runtime.events import Advance, listening, log
+from rlle.runtime.ranks import ranks
 
 _STYLES = {"error": "bold red", "failed": "bold red", "warning": "bold yellow", "note": "cyan"}
 _SECONDS_BETWEEN_LINES = 15.0
@@ -30,12 +31,16 @@ _errors = _ErrorConsole(stderr=True, highlight=False)
 
 
 def say(kind: str, message: str) -> None:
-    """Print one message on one line, whatever file names it holds."""
+    """Print one message on one line, whatever file names it holds. Of the other ranks, only errors are heard."""
+    if kind != "error" and not ranks().leads:
+        return
     _errors.print(Text.assemble((f"{kind}: ", _STYLES[kind]), printable(message)), soft_wrap=True)
 
 
 def show(renderable: RenderableType, *, result: bool = False) -> None:
     """Print a summary beside the results, or as the result itself."""
+    if not ranks().leads:
+        return
     stream = sys.stdout if result else sys.stderr
     console = Console(file=stream, highlight=False, width=None if stream.isatty() else _WIDTH_OFF_TERMINAL)
     with console.capture() as captured:
@@ -70,7 +75,7 @@ def reporting() -> Iterator[None]:
     log.setLevel(logging.INFO)
     log.propagate = False
     try:
-        with listening(_bar if sys.stderr.isatty() else _lines):
+        with listening((_bar if sys.stderr.isatty() else _lines) if ranks().leads else None):
             yield
     finally:
         log.removeHandler(handler)

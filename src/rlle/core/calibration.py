@@ -67,6 +67,12 @@ class Calibration:
             return None
         return -log_probs.expm1() <= _conformal_quantile(self.nonconformity, _exact(coverage))
 
+    def least_probability(self, coverage: float) -> float | None:
+        """Return the probability from which a class is in the label set; None without labels."""
+        if self.nonconformity is None:
+            return None
+        return max(0.0, 1 - _conformal_quantile(self.nonconformity, _exact(coverage)))
+
 
 @dataclass(frozen=True)
 class Decisions:

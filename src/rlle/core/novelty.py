@@ -50,7 +50,7 @@ def geometry(features: Tensor, mean_logits: Tensor, mean_weight: Tensor, landmar
 
 def evidence_of(epistemic: Tensor, geometry: Tensor) -> Tensor:
     """Return the parts, [images, parts] in float64, each of which rises with strangeness."""
-    return torch.cat([(epistemic + _TINY).log()[:, None], geometry.double()], dim=1)
+    return torch.cat([(epistemic + epistemic.new_tensor(_TINY)).log()[:, None], geometry.double()], dim=1)
 
 
 def contributions(evidence: Tensor, scaling: Scaling) -> Tensor:

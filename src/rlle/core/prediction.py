@@ -1,5 +1,6 @@
 """What the heads say about a set of images, before calibration."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -9,9 +10,9 @@ from rlle.config import Novelty
 from rlle.core.heads import Heads
 from rlle.core.landmarks import Landmarks
 from rlle.core.novelty import Scaling, evidence_of, fuse, fuse_held_out, geometry
-from rlle.core.uncertainty import Uncertainty, decompose, log_mean, log_probabilities
+from rlle.core.uncertainty import Uncertainty, log_probabilities, mix
 
-_LOGITS_AT_ONCE = 1 << 22
+_VALUES_AT_ONCE = 1 << 20
 
 
 def plain_novelty(heads: int) -> Novelty:
@@ -57,7 +58,9 @@ class Predictor:
         keeps_layer: bool = False,
         landmarks: Landmarks | None = None,
         scaling: Scaling | None = None,
+        faster_heads: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
+        self._logits = faster_heads or heads
         self._heads, self._novelty, self._keeps_layer, self._scaling = heads, novelty, keeps_layer, scaling
         device, mean_weight = heads.weight.device, heads.weight.detach().mean(0)
         self._landmarks = landmarks and landmarks.to(device)
@@ -66,19 +69,27 @@ class Predictor:
     @torch.no_grad()
     def __call__(self, features: Tensor) -> Prediction:
         heads = self._heads
-        chunks = features.split(max(1, _LOGITS_AT_ONCE // (heads.count * heads.classes)))
-        columns = zip(*(self._measure(chunk.to(heads.weight.device)) for chunk in chunks), strict=True)
-        log_probs, total, aleatoric, epistemic, *placed = map(torch.cat, columns)
+        chunks = features.split(max(1, _VALUES_AT_ONCE // max(heads.count * heads.classes, heads.features)))
+        on_device = (chunk.to(heads.weight.device) for chunk in chunks)
+        measured = ([values.cpu() for values in self._measure(chunk, self._logits(chunk))] for chunk in on_device)
+        return self._assemble(*map(torch.cat, zip(*measured, strict=True)))
+
+    def at_once(self, features: Tensor) -> Prediction:
+        """The same without chunks or devices, so that it can be traced."""
+        return self._assemble(*self._measure(features, self._heads(features)))
+
+    def _measure(self, features: Tensor, logits: Tensor) -> list[Tensor]:
+        mean_logits, (log_mixture, uncertainty) = logits.mean(1), mix(logits)
+        placed = [geometry(features, mean_logits, self._mean_weight, self._landmarks)] if self._landmarks else []
+        return [log_probabilities(mean_logits) if self._keeps_layer else log_mixture, *uncertainty, *placed]
+
+    def _assemble(
+        self, log_probs: Tensor, total: Tensor, aleatoric: Tensor, epistemic: Tensor, placed: Tensor | None = None
+    ) -> Prediction:
         uncertainty = Uncertainty(total, aleatoric, epistemic)
-        evidence = evidence_of(epistemic, *placed) if placed else None
+        evidence = None if placed is None else evidence_of(epistemic, placed)
         if self._novelty != "fused":
             return Prediction(log_probs, uncertainty, getattr(uncertainty, self._novelty), evidence)
         assert evidence is not None
         novelty = fuse(evidence, self._scaling) if self._scaling else fuse_held_out(evidence)
         return Prediction(log_probs, uncertainty, novelty, evidence)
-
-    def _measure(self, features: Tensor) -> list[Tensor]:
-        logits = self._heads(features)  # [images, heads, classes]
-        log_probs = log_probabilities(logits.mean(1)) if self._keeps_layer else log_mean(log_probabilities(logits))
-        placed = [geometry(features, logits.mean(1), self._mean_weight, self._landmarks)] if self._landmarks else []
-        return [values.cpu() for values in (log_probs, *decompose(logits), *placed)]

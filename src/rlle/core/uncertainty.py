@@ -39,6 +39,11 @@ def decompose(logits: Tensor) -> Uncertainty:
     """Split the uncertainty of logits [batch, heads, classes], so that total = aleatoric + epistemic."""
     if logits.ndim != 3:
         raise ValueError(f"Expected logits of shape [batch, heads, classes], got {list(logits.shape)}.")
+    return mix(logits)[1]
+
+
+def mix(logits: Tensor) -> tuple[Tensor, Uncertainty]:
+    """Return the log of the heads' mean prediction [batch, classes], with its uncertainty."""
     log_probs = log_probabilities(logits)
     log_mixture = log_mean(log_probs)[:, None]
     aleatoric = (log_probs.exp() * -log_probs).sum(2).mean(1)
@@ -47,4 +52,4 @@ def decompose(logits: Tensor) -> Uncertainty:
     log_ratio = log_probs - log_mixture
     divergence = (log_ratio * log_ratio.exp() - log_ratio.expm1()).clamp_min(0)
     epistemic = (log_mixture.exp() * divergence).sum(2).mean(1)
-    return Uncertainty(aleatoric + epistemic, aleatoric, epistemic)
+    return log_mixture[:, 0], Uncertainty(aleatoric + epistemic, aleatoric, epistemic)

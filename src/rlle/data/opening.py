@@ -17,6 +17,7 @@ from rlle.data.sources.parquet import parquet_items
 from rlle.data.sources.tables import table_items
 from rlle.errors import EmptySourceError, InputError, did_you_mean, listing
 from rlle.runtime.events import log
+from rlle.runtime.ranks import ranks
 
 Reader = Callable[[str, Split | None], Iterable[Item]]
 
@@ -52,6 +53,8 @@ def open_source(source: PathLike, split: Split | None = None, *, other_names: Co
     """
     text = os.fspath(source)
     if text == "-":
+        if ranks().count > 1:
+            raise InputError("Under torchrun the ranks can't share standard input. Put the paths in a .txt file.")
         return Source("standard input", stdin_items(), live=True)
     if name := builtin_name(text, DATA_SETS):
         return Source(name, open_data_set(name, split), builtin=name.partition(":")[0])

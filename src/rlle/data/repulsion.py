@@ -32,11 +32,12 @@ class Request:
     side: int
     limit: int
     seed: int
+    images_per_made: int = 2
 
     @property
     def numbers(self) -> range:
-        """Count the images to make: half as many as there are training images, within limits."""
-        return range(min(self.limit, max(_FEWEST_MADE, len(self.training) // 2)))
+        """Count the images to make: a share of the number of training images, within limits."""
+        return range(min(self.limit, max(_FEWEST_MADE, len(self.training) // self.images_per_made)))
 
     def sample(self, items: Sequence[Item]) -> list[Item]:
         chosen = np.random.default_rng(self.seed).permutation(len(items))[: self.limit]

@@ -28,6 +28,7 @@ from rlle.models.metadata import (
     damaged,
     open_checkpoint,
 )
+from rlle.models.packing import packed_heads
 from rlle.models.tensor_files import write_tensors
 
 _BACKBONE, _HEADS, _LANDMARKS = "members.0.backbone.", "members.0.heads.", "members.0.landmarks."
@@ -67,6 +68,7 @@ class Checkpoint:
             keeps_layer=self.keeps_layer,
             landmarks=self.landmarks,
             scaling=self.calibration.scaling if self.calibration else None,
+            faster_heads=packed_heads(self.classifier.heads),
         )
 
     @property

@@ -1,7 +1,7 @@
 """Features on disk, one row per image, so that a frozen backbone sees each image once."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -30,15 +30,15 @@ class FeatureCache:
         self._flushed_at = time.monotonic()
         self._writable = True
 
-    def read(self, digests: Collection[bytes]) -> dict[bytes, np.ndarray]:
-        """Return the rows that are here, of those asked for."""
+    def read(self, digests: Collection[bytes]) -> Iterator[tuple[bytes, np.ndarray]]:
+        """Yield the rows that are here, of those asked for. One shard is in memory at a time."""
         wanted = set(digests)
-        found: dict[bytes, np.ndarray] = {}
         for shard in sorted(self._folder.glob("*.safetensors")):
+            if not wanted:
+                return
             rows = self._read_shard(shard, wanted)
             wanted -= rows.keys()
-            found |= rows
-        return found
+            yield from rows.items()
 
     def add(self, digest: bytes, row: np.ndarray) -> None:
         self._pending[digest] = row

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
+from rlle.models.packing import Packed, can_pack
 from rlle.runtime.device import Compute
 
 # By exact type: a subclass may compute anything. timm's pad differently, or add an activation.
@@ -18,14 +19,15 @@ _TOLERANCE = 1e-3
 
 
 def for_inference(backbone: nn.Module, example: Tensor, compute: Compute) -> nn.Module:
-    """Return a copy on the device with BatchNorm folded, channels last, and weights at the precision."""
+    """Return a copy on the device with BatchNorm folded, channels last, and packed weights at the precision."""
     network = fold_batch_norm(backbone, example)
     for module in network.modules():
-        if isinstance(module, nn.Conv2d | nn.Linear):
+        if isinstance(module, nn.Conv2d | nn.Linear | nn.MultiheadAttention):
             # Autocast would convert these for every batch. Norms and embeddings stay in float32.
             for parameter in module.parameters(recurse=False):
                 parameter.data = parameter.data.to(compute.dtype)
-    return channels_last(network.to(compute.device))
+    network = channels_last(network.to(compute.device))
+    return Packed(network) if can_pack(compute.device, compute.dtype) else network
 
 
 def channels_last(network: nn.Module) -> nn.Module:

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from rlle.runtime.files import atomic_write
+from rlle.runtime.files import write_output
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str], *, backup: bool = False) -> None:
@@ -17,9 +17,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str,
         name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, tensor in tensors.items()
     }
-    content = safetensors.torch.save(plain, metadata)
-    with atomic_write(path, backup=backup) as file:
-        file.write(content)
+    write_output(path, safetensors.torch.save(plain, metadata), backup=backup)
 
 
 def fingerprint(tensors: Mapping[str, Tensor]) -> str:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from rlle import __version__
 from rlle.models.metadata import Metadata
-from rlle.runtime.files import atomic_write
+from rlle.runtime.files import write_output
 
 if TYPE_CHECKING:
     from rlle.core.calibration import Calibration
@@ -78,5 +78,4 @@ def to_json(document: Document) -> str:
 
 
 def write_json(document: Document, path: Path) -> None:
-    with atomic_write(path) as file:
-        file.write(to_json(document).encode())
+    write_output(path, to_json(document).encode())

@@ -110,6 +110,17 @@ def drift_summary(report: Document) -> RenderableType:
     return _facts(facts)
 
 
+def export_summary(report: Document) -> RenderableType:
+    differences = report["largest_differences"]
+    return _facts(
+        [
+            ("Saved", f"{report['path']}, {report['bytes'] / 1e6:.1f} MB"),
+            ("Outputs", ", ".join(differences)),
+            ("Checked", f"ONNX Runtime is within {max(differences.values()):.1g} of PyTorch"),
+        ]
+    )
+
+
 def _auroc_rows(sets: Document) -> list[list[str]]:
     return [
         [f"AUROC of {score}", *(f"{each['scores'][score]['auroc']:.3f}" for each in sets.values())]

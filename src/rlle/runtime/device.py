@@ -8,11 +8,16 @@ import torch
 
 from rlle.config import RuntimeSettings
 from rlle.errors import InputError
+from rlle.runtime.allocator import keep_freed_memory
+from rlle.runtime.ranks import ranks
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # On a CPU, small batches win: their activations stay in the processor's cache.
 _BATCH_SIZES = {"cpu": 8, "mps": 32, "cuda": 128}
+# Tiny images come in larger batches, or Python would take longer than the backbone.
+_USUAL_PIXELS, _LARGEST_BATCH = 224 * 224, 256
 _MOST_WORKERS = 16
+_ROOM_IN_MEMORY = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -21,12 +26,17 @@ class Compute:
 
     device: torch.device
     precision: str
-    batch_size: int
+    batch_size: int | None
+    """None leaves it to the size of the images."""
     workers: int
 
     @property
     def dtype(self) -> torch.dtype:
         return _DTYPES[self.precision]
+
+    def batch_size_at(self, size: tuple[int, int]) -> int:
+        multiple = max(1, _USUAL_PIXELS // (size[0] * size[1]) // 4)
+        return self.batch_size or min(_BATCH_SIZES[self.device.type] * multiple, _LARGEST_BATCH)
 
     def autocast(self) -> AbstractContextManager[object]:
         """Return the context in which a backbone runs at this precision."""
@@ -35,18 +45,35 @@ class Compute:
 
 def choose_compute(settings: RuntimeSettings) -> Compute:
     device = _choose_device(settings.device)
+    if device.type == "cuda" and ranks().count > 1:
+        torch.cuda.set_device(device)
+    if device.type == "cpu":
+        keep_freed_memory()
     # On a CPU the backbone needs the cores, and a few decoders keep up with it.
     workers = min(_cores() // 4 if device.type == "cpu" else _cores(), _MOST_WORKERS)
     return Compute(
         device=device,
         precision=_native_precision(device) if settings.precision == "auto" else settings.precision,
-        batch_size=settings.batch_size or _BATCH_SIZES[device.type],
+        batch_size=settings.batch_size,
         workers=max(1, max(2, workers) if settings.workers is None else settings.workers),
     )
 
 
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy to the device. From pinned memory, the copy does not wait for the GPU's earlier work."""
+    if device.type == "cuda" and not tensor.is_cuda:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def room_on(device: torch.device) -> int:
+    """Return how many bytes of training data may stay on the device. The rest is for the network."""
+    return int(torch.cuda.mem_get_info(device)[0]) // 4 if device.type == "cuda" else _ROOM_IN_MEMORY
+
+
 def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return cores // ranks().local_count
 
 
 def _choose_device(name: str) -> torch.device:
@@ -57,6 +84,8 @@ def _choose_device(name: str) -> torch.device:
         "mps": int(torch.backends.mps.is_available()),
         "cpu": 1,
     }
+    if ranks().count > 1:
+        return _device_of_rank(name, counts["cuda"])
     if name == "auto":
         return torch.device(next(kind for kind, count in counts.items() if count))
     kind, colon, index = name.partition(":")
@@ -67,6 +96,21 @@ def _choose_device(name: str) -> torch.device:
             f"--device {name} is not available: PyTorch sees {counts[kind]} {kind} devices. Use --device auto."
         )
     return torch.device(name)
+
+
+def _device_of_rank(name: str, gpus: int) -> torch.device:
+    if name == "auto" and not gpus:
+        return torch.device("cpu")
+    if name not in ("auto", "cuda"):
+        raise InputError(
+            f"--device can't be '{name}' under torchrun, where each rank has its own. Use auto, cpu or cuda."
+        )
+    if ranks().local_count > gpus:
+        raise InputError(
+            f"torchrun started {ranks().local_count} processes here, and PyTorch sees {gpus} cuda devices. "
+            "Start one for each, or use --device cpu."
+        )
+    return torch.device("cuda", ranks().local_index)
 
 
 def _native_precision(device: torch.device) -> str:

@@ -10,6 +10,7 @@ from typing import BinaryIO
 
 from rlle.config import PathLike
 from rlle.errors import InputError, first_line
+from rlle.runtime.ranks import ranks
 
 
 def cache_folder() -> Path:
@@ -92,3 +93,10 @@ def _keep_copy(path: Path) -> None:
         partial.replace(path.with_name(path.name + ".bak"))
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_output(path: Path, content: bytes, *, backup: bool = False) -> None:
+    """Write one of a command's results. Under torchrun every rank has it, and the first writes it."""
+    if ranks().leads:
+        with atomic_write(path, backup=backup) as file:
+            file.write(content)

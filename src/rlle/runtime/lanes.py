@@ -1,6 +1,7 @@
 """Work on several batches at once, each with its share of the CPU's threads.
 
 Threads that share one batch wait for each other after every layer, and for longer whenever a decoder takes a core.
+On a GPU, one lane keeps it fed while the other waits for its results.
 """
 
 from collections import deque
@@ -15,7 +16,7 @@ Output = TypeVar("Output")
 
 
 def lanes_for(device: torch.device) -> int:
-    return 2 if device.type == "cpu" and torch.get_num_threads() % 2 == 0 else 1
+    return 2 if device.type == "cuda" or (device.type == "cpu" and torch.get_num_threads() % 2 == 0) else 1
 
 
 def in_lanes(function: Callable[[Input], Output], inputs: Iterable[Input], lanes: int) -> Generator[Output, None, None]:
@@ -24,7 +25,7 @@ def in_lanes(function: Callable[[Input], Output], inputs: Iterable[Input], lanes
         yield from map(function, inputs)
         return
     threads = torch.get_num_threads()
-    pool = ThreadPoolExecutor(lanes, "rlle-lane", _use_threads, (threads // lanes,))
+    pool = ThreadPoolExecutor(lanes, "rlle-lane", _use_threads, (max(1, threads // lanes),))
     waiting: deque[Future[Output]] = deque()
     try:
         for future in _submitted(pool, function, inputs):

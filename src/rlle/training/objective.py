@@ -8,8 +8,9 @@ from torch import Tensor
 
 from rlle.config import Method, RepulsionSpace
 from rlle.core.heads import Heads
-from rlle.core.repulsion import repulsion
+from rlle.core.repulsion import repulsion, repulsion_at, squared_distances
 from rlle.errors import RlleError
+from rlle.runtime.ranks import Ranks
 
 
 @dataclass(frozen=True)
@@ -20,19 +21,35 @@ class Objective:
     weight: float
     space: RepulsionSpace = "probabilities"
 
-    def __call__(self, heads: Heads, logits: Tensor, targets: Tensor) -> Tensor:
+    def __call__(self, heads: Heads, logits: Tensor, targets: Tensor, part: "Part | None" = None) -> Tensor:
         """Return the loss for logits [batch, heads, classes]: of the training images, then the repulsion images.
 
-        `targets` are the training images' class indices [images], or probabilities [images, classes].
+        `targets` are the training images' class indices [images], or probabilities [images, classes]. For a `part`
+        of a batch, the mean of the ranks' gradients is the gradient of the whole batch's loss.
         """
         labelled, unlabelled = logits[: len(targets)], logits[len(targets) :]
-        loss = torch.nn.functional.cross_entropy(labelled.flatten(0, 1), targets.repeat_interleave(heads.count, dim=0))
+        for_each_head = targets[:, None].expand(-1, heads.count, *targets.shape[1:])
+        loss = torch.nn.functional.cross_entropy(labelled.flatten(0, 1), for_each_head.flatten(0, 1))
+        if part:
+            loss = loss * (part.ranks.count * len(targets) / part.labelled)
         if self.method == "fs-rlle":
             outputs = unlabelled.softmax(2) if self.space == "probabilities" else unlabelled
-            return loss + self.weight * repulsion(outputs.transpose(0, 1))
+            distances = squared_distances(outputs.transpose(0, 1))
+            if part:  # The kernel spans the whole repulsion batch.
+                return loss + self.weight * part.ranks.count * repulsion_at(part.ranks.total(distances))
+            return loss + self.weight * repulsion_at(distances)
         if self.method == "rlle":
             return loss + self.weight * repulsion(torch.cat([heads.weight.flatten(1), heads.bias], dim=1))
         return loss
+
+
+@dataclass(frozen=True)
+class Part:
+    """Says that a batch is one rank's share of a larger one."""
+
+    ranks: Ranks
+    labelled: int
+    """The training images in the whole batch."""
 
 
 class DivergenceCheck:

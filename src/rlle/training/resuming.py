@@ -1,4 +1,4 @@
-"""The state of an unfinished joint run, kept beside its output."""
+"""The state of an unfinished backbone run, kept beside its output."""
 
 import json
 import time
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from rlle.errors import InputError, first_line, listing
 from rlle.models.tensor_files import write_tensors
 from rlle.runtime.events import log
+from rlle.runtime.ranks import ranks
 
 SAVE_EVERY_SECONDS = 30.0
 # A large model is saved less often, so that saving takes at most this share of the time.
@@ -31,20 +32,24 @@ class Snapshots:
         self._identity = json.loads(json.dumps(identity))
         self._due = time.monotonic() + SAVE_EVERY_SECONDS
         self._resuming = resume and self.path.exists()
+        if len(set(ranks().gather(self._resuming))) > 1:
+            raise InputError(f"Only some ranks see {self.path}. Copy it to every machine, or put -o on a shared disk.")
         if self._resuming:
             self._check_identity()
         elif resume:
             log.info("There is no %s to resume, so this starts from the beginning.", self.path)
-        elif self.path.exists():
+        elif self.path.exists() and ranks().leads:
             kept = self.path.replace(self.path.with_name(self.path.name + ".bak"))
             log.warning("Starting afresh, as --resume was not given. The unfinished run is now %s.", kept)
 
     @property
     def due(self) -> bool:
-        return time.monotonic() >= self._due
+        return ranks().leads and time.monotonic() >= self._due
 
     def save(self, steps: int, model: nn.Module, optimizer: torch.optim.Optimizer, scaler: torch.GradScaler) -> bool:
         """Keep the state after `steps` steps. A failure is a warning: training can go on without."""
+        if not ranks().leads:
+            return False
         started = time.monotonic()
         tensors = {f"model.{name}": tensor for name, tensor in model.state_dict().items()}
         for index, state in optimizer.state_dict()["state"].items():
@@ -65,6 +70,8 @@ class Snapshots:
         if not self._resuming:
             return 0
         record, tensors = self._record(), safetensors.torch.load_file(self.path)
+        if len(set(ranks().gather(record["steps"]))) > 1:
+            raise InputError(f"The machines hold different copies of {self.path}. Copy the first machine's to all.")
         model.load_state_dict({k.removeprefix("model."): v for k, v in tensors.items() if k.startswith("model.")})
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         state: dict[int, dict[str, Tensor]] = {}

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Unpack
 
 import numpy as np
+from torch import Tensor
 
 from rlle.config import DriftOptions, DriftSettings, PathLike, model_path
 from rlle.core.drift import class_mix, unfamiliarity
 from rlle.data.items import Unreadable
+from rlle.data.loading import Batch
 from rlle.data.opening import open_sources
 from rlle.data.sources.base import Source
 from rlle.errors import InputError
@@ -83,15 +85,19 @@ def _scan(batch: Source, checkpoint: Checkpoint, compute: Compute) -> tuple[np.n
     novelty: list[float] = []
     predicted: list[int] = []
     extractor = Extractor(checkpoint.classifier, compute)
-    parts = extractor.stream(batch, lambda part, features: (part, checkpoint.predict(features)))
-    with closing(parts), progress("Scoring", None) as advance:
-        for part, prediction in parts:
-            novelty += prediction.novelty.tolist()
-            predicted += prediction.labels.tolist()
-            for item, error in zip(part.items, part.errors, strict=True):
-                if error:
-                    extractor.leave_out(Unreadable(item.path, error))
-            advance(len(part.items))
+
+    def measure(part: Batch, features: Tensor) -> tuple[list[float], list[int], list[Unreadable]]:
+        prediction = checkpoint.predict(features)
+        failures = [Unreadable(item.path, error) for item, error in zip(part.items, part.errors, strict=True) if error]
+        return prediction.novelty.tolist(), prediction.labels.tolist(), failures
+
+    with closing(extractor.stream(batch, measure)) as parts, progress("Scoring", None) as advance:
+        for scores, labels, failures in parts:
+            novelty += scores
+            predicted += labels
+            for failure in failures:
+                extractor.leave_out(failure)
+            advance(len(scores) + len(failures))
     if not novelty:
         raise InputError(f"No readable images in {batch.name}, so there is nothing to compare.")
     return np.array(novelty), np.array(predicted), list(extractor.unreadable)

@@ -25,6 +25,7 @@ from rlle.reports.gates import parse_gates
 from rlle.runtime.device import choose_compute
 from rlle.runtime.events import log
 from rlle.runtime.files import check_outputs
+from rlle.runtime.ranks import ranks
 from rlle.workflows.baselines import baseline_names, fit_baselines
 from rlle.workflows.checks import load_for_scoring, require_label_sets
 from rlle.workflows.judging import Judge
@@ -95,7 +96,7 @@ def evaluate(
         log.warning("%s", warning)
     if settings.output:
         write_json(report, Path(settings.output))
-    if settings.html or settings.plots:
+    if (settings.html or settings.plots) and ranks().leads:
         from rlle.reports import page  # matplotlib is slow to import.
 
         plots = page.plots_of(report, known, strange, unclear)

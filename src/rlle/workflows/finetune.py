@@ -26,6 +26,7 @@ from rlle.reports.documents import (
 from rlle.runtime.device import Compute, choose_compute
 from rlle.runtime.events import log
 from rlle.runtime.files import check_outputs
+from rlle.runtime.ranks import ranks
 from rlle.training.resuming import snapshot_path
 from rlle.workflows.calibrate import calibrated, closing_report
 from rlle.workflows.checks import warn_of_limits
@@ -70,7 +71,7 @@ def finetune(*, recipe: PathLike | None = None, **options: Unpack[FinetuneOption
     targets = ScoreSettings()
     checkpoint, sections = calibrated(checkpoint, held_out, settings.val or source.name, targets, compute)
     save_checkpoint(checkpoint, output)
-    if settings.mode == "joint":
+    if settings.mode == "joint" and ranks().leads:
         snapshot_path(output).unlink(missing_ok=True)
 
     warn_of_limits(checkpoint, targets)

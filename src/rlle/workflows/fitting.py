@@ -1,11 +1,11 @@
 """From settings and features to training runs."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
-from rlle.config import HEAD_EPOCHS, JOINT_BATCH_SIZE, FinetuneSettings
+from rlle.config import HEAD_BATCH_SIZE, HEAD_EPOCHS, JOINT_BATCH_SIZE, LARGEST_HEAD_BATCH, FinetuneSettings
 from rlle.core.landmarks import Landmarks, find_landmarks
 from rlle.core.prediction import Predictor
 from rlle.data.items import digest_of
@@ -14,23 +14,27 @@ from rlle.errors import RlleError
 from rlle.models.checkpoint import Checkpoint
 from rlle.models.ensemble import Classifier
 from rlle.models.features import Extractor, Features
+from rlle.models.tables import joined_tables
 from rlle.models.tensor_files import fingerprint
 from rlle.runtime.device import Compute
 from rlle.runtime.events import log
-from rlle.training.heads import BATCH_SIZE, fit_heads
-from rlle.training.joint import JointRun
+from rlle.runtime.ranks import ranks
+from rlle.training.backbone import BackboneRun
+from rlle.training.feeding import Feed
+from rlle.training.heads import fit_heads
 from rlle.training.objective import Objective
+from rlle.training.plans import joint_plan
 from rlle.training.resuming import Snapshots
 from rlle.training.schedule import Schedule, steps_for
 from rlle.workflows.training_data import TrainingData, labels_of
 
-_FEW_STEPS = 300
+_FEW_STEPS, _ENOUGH_STEPS = 300, 3000
 _LARGE_DROP = 0.1
 # In joint mode each of these costs one more backbone pass.
 _LANDMARK_IMAGES, _LANDMARK_IMAGES_PER_CLASS = 10_000, 20
 # What may change between a run and its resumption. Paths may, because the content behind them is compared.
 _FREE_ON_RESUME = {
-    *("resume", "output", "report", "workers", "device", "novelty"),
+    *("resume", "output", "report", "workers", "device", "novelty", "compile"),
     *("model", "weights", "classes", "data", "val", "repulsion"),
 }
 
@@ -47,13 +51,14 @@ def fit(
 
     fit_heads(
         classifier.heads.to(compute.device),
-        torch.cat([features.values for features in pool]),
+        joined_tables([features.values for features in pool]),
         labels,
         objective,
-        Schedule(images, repulsion_images, BATCH_SIZE, _head_steps(settings, images), settings.seed),
+        head_schedule(settings, images, repulsion_images),
         learning_rate=settings.head_lr,
         weight_decay=settings.weight_decay,
     )
+    ranks().copy_leader(classifier.heads)
     sample = _landmark_sample(data.training, classifier, settings.seed)
     if snapshots is None:
         return _landmarks(sample, checkpoint, settings.seed), data.held_out
@@ -65,7 +70,8 @@ def fit(
         images, repulsion_images, batch_size, steps_for(settings.epochs, images, batch_size), settings.seed
     )
     items = [item for features in pool for item in features.items]
-    JointRun(classifier, objective, schedule, settings, compute).run(items, labels, snapshots)
+    run = BackboneRun(classifier, objective, schedule, joint_plan, settings, compute)
+    run.run(Feed(items, labels, classifier.preprocessing, compute), snapshots)
     extractor = Extractor(classifier, compute, cached=False)
     sample = extractor.extract(sample.items, "Training images, again")
     held_out = extractor.extract(data.held_out.items, "Calibration images")
@@ -118,11 +124,19 @@ def _warn_of_collapse(frozen: Tensor, finetuned: Tensor, labels: Tensor | None) 
         )
 
 
-def _head_steps(settings: FinetuneSettings, images: int) -> int:
-    if settings.mode == "joint" or not settings.epochs:
-        # Small data needs a number of steps, not of epochs.
-        return max(settings.head_steps, steps_for(HEAD_EPOCHS, images, BATCH_SIZE))
-    steps = steps_for(settings.epochs, images, BATCH_SIZE)
-    if steps < _FEW_STEPS:
-        log.warning("--epochs %d is only %d steps, too few to fit heads well. Leave it out.", settings.epochs, steps)
-    return steps
+def head_schedule(settings: FinetuneSettings, images: int, repulsion_images: Sequence[int]) -> Schedule:
+    asked = settings.epochs if settings.mode == "heads" else None
+    epochs, batch_size = asked or HEAD_EPOCHS, settings.head_batch_size or HEAD_BATCH_SIZE
+    # With many classes, updating the heads costs more than 32 images do. So steps beyond the fewest grow instead.
+    while (
+        not settings.head_batch_size
+        and batch_size < LARGEST_HEAD_BATCH
+        and steps_for(epochs, images, 2 * batch_size) >= max(settings.head_steps, _ENOUGH_STEPS)
+    ):
+        batch_size *= 2
+    steps = steps_for(epochs, images, batch_size)
+    if not asked:  # Small data needs a number of steps, not of epochs.
+        steps = max(steps, settings.head_steps)
+    elif steps < _FEW_STEPS:
+        log.warning("--epochs %d is only %d steps, too few to fit heads well. Leave it out.", asked, steps)
+    return Schedule(images, repulsion_images, batch_size, steps, settings.seed)

@@ -33,6 +33,8 @@ from rlle.workflows.checks import require_images
 from rlle.workflows.starting import keep_classes
 
 _LARGEST_RAISED_HOLDOUT = 1 / 3
+# For a frozen backbone, whose one pass over the images is most of the run.
+_IMAGES_PER_MADE = 6
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,8 @@ def gather(
         training, held_out = everything, _without_copies(given, everything, str(settings.val), "training")
 
     assert settings.repulsion_images
-    request = Request(training.items, max(classifier.preprocessing.size), settings.repulsion_images, settings.seed)
+    side, images_per_made = max(classifier.preprocessing.size), 2 if settings.mode == "joint" else _IMAGES_PER_MADE
+    request = Request(training.items, side, settings.repulsion_images, settings.seed, images_per_made)
     repulsion = {}
     for sampler in samplers:
         made = sampler(request)

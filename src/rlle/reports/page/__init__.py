@@ -12,7 +12,7 @@ from rlle.reports.evaluation import Judged
 from rlle.reports.formats import printable
 from rlle.reports.page.galleries import galleries
 from rlle.reports.page.plots import Plot, plots_of
-from rlle.runtime.files import atomic_write
+from rlle.runtime.files import write_output
 
 __all__ = ["plots_of", "render_page", "write_page", "write_plots"]
 
@@ -38,15 +38,13 @@ def render_page(
 
 
 def write_page(page: str, path: Path) -> None:
-    with atomic_write(path) as file:
-        file.write(page.encode(errors="backslashreplace"))
+    write_output(path, page.encode(errors="backslashreplace"))
 
 
 def write_plots(plots: list[Plot], folder: Path) -> None:
     for plot in plots:
         for kind in PLOT_FORMATS:
-            with atomic_write(folder / f"{plot.name}.{kind}") as file:
-                file.write(plot.save(kind))
+            write_output(folder / f"{plot.name}.{kind}", plot.save(kind))
 
 
 def _percent(share: float | None) -> str:

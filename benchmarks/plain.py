@@ -1,0 +1,96 @@
+"""What people write without rlle: the other side of each ratio in speed.py and gpu.py."""
+
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+
+import timm
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader
+from torchvision.datasets import ImageFolder
+
+
+def timed(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter() - started
+
+
+def transform_of(network: nn.Module, *, training: bool = False) -> Callable:
+    return timm.data.create_transform(**timm.data.resolve_model_data_config(network), is_training=training)
+
+
+def timm_loop(
+    name: str, weights: Path, folder: Path, *, device: str = "cpu", batch_size: int = 64, workers: int = 2
+) -> list[int]:
+    """Load a model and label a folder: in float32 on a CPU, under autocast on a GPU."""
+    network = timm.create_model(name, checkpoint_path=weights).eval().to(device)
+    images = timm.data.ImageDataset(str(folder), transform=transform_of(network))
+    on_gpu, labels = device != "cpu", []
+    with torch.no_grad(), torch.autocast(device, half_precision()) if on_gpu else nullcontext():
+        for batch, _ in DataLoader(images, batch_size, num_workers=workers, pin_memory=on_gpu):
+            labels += network(batch.to(device)).softmax(1).argmax(1).tolist()
+    return labels
+
+
+def half_precision() -> torch.dtype:
+    return torch.bfloat16 if torch.cuda.get_device_capability()[0] >= 8 else torch.float16
+
+
+def frozen_backbone_loop(name: str, folder: Path, epochs: int) -> nn.Module:
+    """Train a new last layer, passing every image through the frozen backbone in every epoch."""
+    torch.manual_seed(0)
+    backbone = timm.create_model(name, pretrained=True, num_classes=0).eval().requires_grad_(False)
+    images = ImageFolder(folder, transform_of(backbone))
+    head = nn.Linear(backbone.num_features, len(images.classes))
+    optimizer = torch.optim.AdamW(head.parameters(), 1e-3)
+    for _ in range(epochs):
+        for batch, labels in DataLoader(images, 32, shuffle=True, num_workers=2):
+            optimizer.zero_grad()
+            cross_entropy(head(backbone(batch)), labels).backward()
+            optimizer.step()
+    return nn.Sequential(backbone, head)
+
+
+@torch.no_grad()
+def accuracy(network: nn.Sequential, folder: Path) -> float:
+    images = ImageFolder(folder, transform_of(network[0]))
+    return sum((network(batch).argmax(1) == labels).sum().item() for batch, labels in DataLoader(images, 8)) / len(
+        images
+    )
+
+
+def bare_openvino(name: str, weights: Path, precision: str) -> Callable[[float], float]:
+    """Return a function that runs the backbone alone for some seconds, at its best batch size, and gives images/s."""
+    from rlle.models.openvino_backbone import require_openvino, shared_core
+
+    openvino = require_openvino()
+    network = timm.create_model(name, checkpoint_path=weights).eval()
+    network.reset_classifier(0)
+    options = {"PERFORMANCE_HINT": "THROUGHPUT", "INFERENCE_PRECISION_HINT": {"bf16": "bf16"}.get(precision, "f32")}
+    with warnings.catch_warnings(action="ignore"):
+        model = openvino.convert_model(network, example_input=torch.randn(1, 3, 224, 224))
+
+    def at_batch_size(size: int) -> Callable[[float], float]:
+        model.reshape([size, 3, 224, 224])
+        requests = openvino.AsyncInferQueue(shared_core().compile_model(model, "CPU", options))
+        images = torch.randn(size, 3, 224, 224).numpy()
+
+        def rate(seconds: float) -> float:
+            started, count = time.perf_counter(), 0
+            while time.perf_counter() - started < seconds:
+                requests.start_async(images)
+                count += size
+            requests.wait_all()
+            return count / (time.perf_counter() - started)
+
+        rate(0.5)
+        return rate
+
+    return max(map(at_batch_size, (1, 4)), key=lambda rate: rate(3))

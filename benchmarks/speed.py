@@ -1,0 +1,274 @@
+"""The CPU table of docs/results.md: each of rlle's speeds as a ratio to its peer, in one run.
+
+    pip install '.[openvino]'
+    python benchmarks/speed.py DATA [--only PART...] [--share 0.1]
+
+It takes about half an hour on two cores, most of it in the peers. Where rlle's side is short, it runs before and
+after its peer, and the mean counts. Loading models and decoding count; importing counts only for whole processes.
+"""
+
+import argparse
+import logging
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean, median
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import plain
+import timm
+import torch
+from PIL import Image
+from plain import timed
+
+import rlle
+from rlle.config import FinetuneSettings, RuntimeSettings
+from rlle.core.calibration import decide
+from rlle.core.heads import Heads
+from rlle.data.opening import open_source
+from rlle.models.checkpoint import load_checkpoint
+from rlle.models.features import Extractor
+from rlle.models.tables import new_table
+from rlle.runtime.device import choose_compute
+from rlle.training.backbone import BackboneRun
+from rlle.training.heads import fit_heads
+from rlle.training.objective import Objective
+from rlle.training.plans import joint_plan
+from rlle.training.schedule import Schedule, steps_for
+
+RESNET_18 = "resnet18.a1_in1k"
+COMPUTE = choose_compute(RuntimeSettings(device="cpu"))
+HAS_BF16 = COMPUTE.precision == "bf16"
+
+
+@dataclass(frozen=True)
+class Row:
+    work: str
+    ours: str
+    peer: str
+    ratio: float
+    target: float
+    at_most: bool = False
+
+    def __str__(self) -> str:
+        met = self.ratio <= self.target if self.at_most else self.ratio >= self.target
+        target = f"{'≤' if self.at_most else '≥'} {self.target:g}{'' if met else ', **missed**'}"
+        return f"| {self.work} | {self.ours} | {self.peer} | {self.ratio:.2f} | {target} |"
+
+
+class Bench:
+    def __init__(self, data: Path, work: Path, share: float) -> None:
+        self.data, self.work, self.share = data, work, share
+
+    def jpegs(self, count: int) -> tuple[Path, int]:
+        count, found = max(8, round(count * self.share)), sorted(self.data.glob("[cg]*/t*/*/*.jpg"))
+        folder = self.work / f"jpegs-{count}"
+        if not folder.exists():
+            folder.mkdir()
+            for number in range(count):
+                shutil.copy(found[number * len(found) // count], folder / f"{number:05}.jpg")
+        return folder, count
+
+    def models(self, name: str) -> tuple[Path, Path]:
+        """Return rlle's checkpoint, with ten heads of 1,000 classes, and the same weights for timm."""
+        ours, theirs = self.work / f"{name}.safetensors", self.work / f"{name}.pth"
+        if not ours.exists():
+            torch.manual_seed(0)  # Speed does not depend on the weights, and timm's ViT need not be downloaded.
+            torch.save(timm.create_model(name, pretrained="." in name).state_dict(), theirs)
+            rlle.attach(f"timm:{name}", weights=theirs, output=ours)
+        return ours, theirs
+
+    def clothing_model(self) -> Path:
+        if not (path := self.work / "clothing.safetensors").exists():
+            rlle.finetune(**self.clothing_options(), output=path)
+        return path
+
+    def clothing_options(self) -> dict[str, object]:
+        weights, data = self.models(RESNET_18)[1], self.data / "clothing/train"
+        return {"backbone": f"timm:{RESNET_18}", "weights": weights, "data": data, "device": "cpu"}
+
+
+def score_rate(model: Path, folder: Path, count: int, **options: str) -> float:
+    return count / timed(lambda: list(rlle.score(folder, model=model, device="cpu", **options)))
+
+
+def scoring(title: str, name: str, images: int, target: float, plain_target: float) -> Callable[[Bench], Iterator[Row]]:
+    def rows(bench: Bench) -> Iterator[Row]:
+        (model, weights), (folder, count) = bench.models(name), bench.jpegs(images)
+        before = score_rate(model, folder, count)
+        peer = count / timed(lambda: plain.timm_loop(name, weights, folder))
+        ours, against = fmean([before, score_rate(model, folder, count)]), f"timm's loop: {peer:.1f}"
+        work = f"`score`, {title}, {count:,} JPEGs"
+        yield Row(work, f"{ours:.1f} images/s", against, ours / peer, target if HAS_BF16 else plain_target)
+        if HAS_BF16:
+            ours = score_rate(model, *(fewer := bench.jpegs(images // 4)), precision="fp32")
+            yield Row(f"in float32, {fewer[1]} JPEGs", f"{ours:.1f} images/s", against, ours / peer, plain_target)
+
+        compiling = timed(lambda: list(rlle.score(folder / "00000.jpg", model=model, runtime="openvino")))
+        bare = plain.bare_openvino(name, weights, COMPUTE.precision)
+        before, ours, after = bare(8), score_rate(model, folder, count, runtime="openvino"), bare(8)
+        peer, work = fmean([before, after]), f"with `--runtime openvino` (compiled once, in {compiling:.0f} s)"
+        yield Row(work, f"{ours:.1f} images/s", f"OpenVINO, no decoding: {peer:.1f}", ours / peer, 0.8)
+
+    return rows
+
+
+def heads_overhead(bench: Bench) -> Iterator[Row]:
+    """Time the parts apart: the machine's noise is larger than their difference."""
+    folder, count = bench.jpegs(200)
+    for path in (bench.clothing_model(), bench.models(RESNET_18)[0]):
+        checkpoint, batches = load_checkpoint(path), []
+        heads, threads = checkpoint.classifier.heads, torch.get_num_threads()
+        layer = torch.nn.Linear(heads.features, heads.classes).requires_grad_(False)
+        stream = Extractor(checkpoint.classifier, COMPUTE).stream
+        list(stream(open_source(folder / "00000.jpg"), lambda *_: 0))
+        backbone = threads * timed(lambda: batches.extend(stream(open_source(folder), lambda _, z: z)))  # noqa: B023
+
+        def ours(features: torch.Tensor, checkpoint=checkpoint) -> object:
+            return decide(checkpoint.predict(features), checkpoint.calibration, false_alarm=0.05, coverage=0.95)
+
+        torch.set_num_threads(1)  # As in a lane, so these are a core's seconds too.
+        many, one = (
+            backbone + median(timed(lambda: list(map(step, batches))) for _ in range(5))  # noqa: B023
+            for step in (ours, lambda features: layer(features).softmax(1).max(1))  # noqa: B023
+        )
+        torch.set_num_threads(threads)
+        work = f"10 heads of {heads.classes:,} classes and their scores, ResNet-18"
+        peer = f"one linear layer: {1000 * one / count:.2f}"
+        yield Row(work, f"{1000 * many / count:.2f} core ms an image", peer, many / one, 1.03, at_most=True)
+
+
+def large_photos(bench: Bench) -> Iterator[Row]:
+    (model, weights), (small, count) = bench.models(RESNET_18), bench.jpegs(128)
+    (folder := bench.work / "large").mkdir()
+    grain = np.random.default_rng(0).normal(0, 4, (3000, 4000, 1)).astype(np.int16)  # Or the files would be tiny.
+    for number, path in enumerate(sorted(small.iterdir())):
+        if number < 16:
+            pixels = np.asarray(Image.open(path).convert("RGB").resize((4000, 3000), Image.Resampling.BICUBIC))
+            Image.fromarray((pixels + grain).clip(0, 255).astype(np.uint8)).save(folder / path.name, quality=90)
+        else:
+            shutil.copy(folder / f"{number % 16:05}.jpg", folder / path.name)
+    before = score_rate(model, folder, count)
+    peer = count / timed(lambda: plain.timm_loop(RESNET_18, weights, folder))
+    ours, size = fmean([before, score_rate(model, folder, count)]), fmean(p.stat().st_size for p in folder.iterdir())
+    work = f"`score`, ResNet-18, {count} JPEGs of 12 megapixels and {size / 1e6:.1f} MB"
+    yield Row(work, f"{ours:.1f} images/s", f"timm's loop: {peer:.1f}", ours / peer, 4)
+
+
+def process_seconds(*words: object) -> float:
+    return timed(lambda: subprocess.run([sys.executable, *map(str, words)], check=True, capture_output=True))
+
+
+def one_image(bench: Bench) -> Iterator[Row]:
+    command = ("-m", "rlle", "score", bench.jpegs(8)[0] / "00000.jpg", "--model", bench.clothing_model())
+    rounds = [(process_seconds(*command), process_seconds("-c", "import torch, timm")) for _ in range(5)]
+    ours, peer = map(median, zip(*rounds, strict=True))
+    work = "`score`, one image, whole process"
+    yield Row(work, f"{ours:.1f} s", f"`import torch, timm`: {peer:.1f}", ours / peer, 1.2, at_most=True)
+
+
+def heads_mode(bench: Bench) -> Iterator[Row]:
+    train, test, model = bench.data / "clothing/train", bench.data / "clothing/test", bench.work / "cold.safetensors"
+    options = bench.clothing_options()
+    cache, os.environ["RLLE_CACHE"] = os.environ["RLLE_CACHE"], str(bench.work / "empty-cache")
+    cold = timed(lambda: rlle.finetune(**options, output=model))
+    shards = set(bench.work.glob("empty-cache/features/*/*"))
+    warm = timed(lambda: rlle.finetune(**options, head_lr=2e-3, heads=8, output=bench.work / "warm.safetensors"))
+    passes = "no" if shards == set(bench.work.glob("empty-cache/features/*/*")) else "a"
+    os.environ["RLLE_CACHE"], trained, epochs = cache, [], max(1, round(10 * bench.share))
+    peer = timed(lambda: trained.append(plain.frozen_backbone_loop(RESNET_18, train, epochs)))
+    right = rlle.evaluate(test, model=model, device="cpu")["in_distribution"]["accuracy"]
+    against = f"{epochs} epochs through the frozen backbone: {peer:.0f}, {plain.accuracy(trained[0], test):.1%}"
+    yield Row("`finetune --mode heads`, clothing, empty cache", f"{cold:.1f} s, {right:.1%}", against, peer / cold, 15)
+    yield Row(
+        f"with new settings, and {passes} backbone pass", f"{warm:.1f} s", f"its first run: {cold:.1f}", cold / warm, 2
+    )
+
+
+def joint_step(bench: Bench) -> Iterator[Row]:
+    pixels, labels = torch.randint(256, (48, 224, 224, 3), dtype=torch.uint8), torch.randint(7, (48,))
+    network, images = timm.create_model(RESNET_18, num_classes=7).train(), torch.randn(48, 3, 224, 224)
+    optimizer = torch.optim.AdamW(network.parameters(), 1e-5)
+
+    def plain_step() -> None:
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(network(images), labels).backward()
+        optimizer.step()
+
+    def our_step(precision: str) -> Callable[[], object]:
+        settings = FinetuneSettings(device="cpu", precision=precision)
+        classifier, schedule = rlle.load(bench.clothing_model()).train(), Schedule(1000, [1000], 32, 100, 0)
+        run = BackboneRun(
+            classifier, Objective("fs-rlle", 1e-3), schedule, joint_plan, settings, choose_compute(settings)
+        )
+        return lambda: run.step(0, pixels, labels[:32])
+
+    targets = {"bf16": 2, "fp32": 1.1} if HAS_BF16 else {"fp32": 1.1}
+    steps = [plain_step, *map(our_step, targets)]
+    _, *rounds = ([timed(step) for step in steps] for _ in range(4))
+    peer, *ours = map(median, zip(*rounds, strict=True))
+    for (precision, target), seconds in zip(targets.items(), ours, strict=True):
+        work = f"A `joint` step, ResNet-18, 48 images, {precision}"
+        yield Row(work, f"{seconds:.2f} s", f"a plain float32 step: {peer:.2f}", peer / seconds, target)
+
+
+def anonymous_mib() -> float:
+    """Memory that is backed by no file, so that the system can't take it back."""
+    (line,) = (line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("RssAnon"))
+    return int(line.split()[1]) / 1024
+
+
+def many_classes(bench: Bench) -> Iterator[Row]:
+    def epoch(images: int) -> tuple[float, float]:
+        before, features = anonymous_mib(), new_table(images + 1000, 2048)
+        for part in features.split(1000):
+            part.uniform_()
+        held = anonymous_mib() - before
+        schedule = Schedule(images, [1000], 256, steps_for(1, images, 256), 0)
+        arguments = (Heads(2048, 1000), features, torch.randint(1000, (images,)), Objective("fs-rlle", 1 / images))
+        return timed(lambda: fit_heads(*arguments, schedule, learning_rate=1e-3, weight_decay=0.01)), held
+
+    few, many = round(10_000 * bench.share), round(100_000 * bench.share)
+    (before, _), (large, held), (after, _) = epoch(few), epoch(many), epoch(few)
+    small, work = fmean([before, after]), f"An epoch of heads for 1,000 classes, {many:,} by 2,048 features"
+    ours = f"{large:.0f} s; {held:.0f} of {many * 2048 * 4 >> 20} MiB not mapped"
+    yield Row(work, ours, f"ten times that on {few:,}: {10 * small:.0f}", large / (10 * small), 1.1, at_most=True)
+
+
+PARTS = {
+    "resnet18": scoring("ResNet-18", RESNET_18, 2000, 4, 2),
+    "resnet50": scoring("ResNet-50", "resnet50.a1_in1k", 2000, 4, 2),
+    "vit": scoring("ViT-B/16", "vit_base_patch16_224", 256, 3, 1.1),
+    "overhead": heads_overhead,
+    "photos": large_photos,
+    "process": one_image,
+    "heads": heads_mode,
+    "joint": joint_step,
+    "classes": many_classes,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--share", type=float, default=1.0, help="of the images, for a quick look")
+    arguments = parser.parse_args()
+    logging.getLogger("rlle").setLevel(logging.ERROR)
+    print(f"{torch.get_num_threads()} threads, {COMPUTE.precision}, torch {torch.__version__}\n")
+    print("| Work | rlle | Peer | Ratio | Target |\n|---|---|---|---|---|", flush=True)
+    with TemporaryDirectory() as work:
+        bench = Bench(arguments.data, Path(work), arguments.share)
+        os.environ["RLLE_CACHE"] = str(bench.work / "cache")
+        for part in arguments.only:
+            for row in PARTS[part](bench):
+                print(row, flush=True)
+
+
+if __name__ == "__main__":
+    main()

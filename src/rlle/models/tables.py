@@ -1,0 +1,34 @@
+"""Tables of features, [images, features] in float32. A large one is a memory-mapped, nameless file under $TMPDIR."""
+
+import os
+from collections.abc import Sequence
+from tempfile import TemporaryFile
+
+import numpy as np
+import torch
+from torch import Tensor
+
+MOST_BYTES_IN_MEMORY = 64 << 20
+ROWS_AT_ONCE = 4096
+
+
+def new_table(rows: int, width: int) -> Tensor:
+    size = 4 * rows * width
+    if size <= MOST_BYTES_IN_MEMORY:
+        return torch.empty(rows, width, dtype=torch.float32)
+    with TemporaryFile() as file:
+        if hasattr(os, "posix_fallocate"):  # Else a full disk would kill the process at some later write.
+            os.posix_fallocate(file.fileno(), 0, size)
+        return torch.from_numpy(np.memmap(file, np.float32, "w+", shape=(rows, width)))
+
+
+def rows_of(table: Tensor, rows: Sequence[int]) -> Tensor:
+    if len(rows) == len(table) and all(row == position for position, row in enumerate(rows)):
+        return table
+    return torch.index_select(table, 0, torch.tensor(rows, dtype=torch.long), out=new_table(len(rows), table.shape[1]))
+
+
+def joined_tables(tables: Sequence[Tensor]) -> Tensor:
+    if len(tables) == 1:
+        return tables[0]
+    return torch.cat(list(tables), out=new_table(sum(map(len, tables)), tables[0].shape[1]))

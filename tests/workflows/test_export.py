@@ -1,0 +1,117 @@
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import ok, run
+from PIL import Image
+
+import rlle
+from rlle.models import exporting
+from rlle.models.checkpoint import load_checkpoint, save_checkpoint
+from rlle.models.onnx_graphs import import_extra
+
+DOCS = Path(__file__).parents[2] / "docs"
+NUMBERS = ("total", "aleatoric", "epistemic", "novelty")
+
+
+def session(path):
+    return import_extra("onnxruntime", extra="onnx", purpose="This test").InferenceSession(path)
+
+
+def outputs_for(path, model, rows):
+    crop, graph = rlle.load(model).preprocessing.crop, session(path)
+    pixels = np.stack([crop(Image.open(row.path)) for row in rows])
+    return dict(zip((each.name for each in graph.get_outputs()), graph.run(None, {"pixels": pixels}), strict=True))
+
+
+@pytest.fixture(scope="module")
+def exported(model, tmp_path_factory):
+    path = tmp_path_factory.mktemp("export") / "model.onnx"
+    assert ok("export", "--model", model, "-o", path).out == ""
+    return path
+
+
+def test_the_file_gives_the_rows_of_score(task, model, exported):
+    rows = list(rlle.score(task.test, task.strange, model=model))
+    outputs = outputs_for(exported, model, rows)
+    for name in NUMBERS:
+        assert outputs[name] == pytest.approx(
+            [getattr(row, name) for row in rows], rel=5e-3, abs=1e-3 * (name == "novelty")
+        )
+    assert outputs["probabilities"].max(1) == pytest.approx([row.confidence for row in rows], abs=1e-4)
+    assert outputs["p_value"] == pytest.approx([row.p_value for row in rows])
+    described = {key: json.loads(text) for key, text in session(exported).get_modelmeta().custom_metadata_map.items()}
+    inside = outputs["probabilities"] >= described["label_set"]["least_probability"]
+    assert [set(np.array(described["classes"])[each]) for each in inside] == [set(row.label_set) for row in rows]
+    assert described["preprocessing"] == rlle.info(model)["preprocessing"]
+    assert [file.name for file in exported.parent.iterdir()] == ["model.onnx"]
+    assert b"site-packages" not in exported.read_bytes()
+
+
+def test_the_documented_script_needs_no_torch(task, model, exported):
+    script = (DOCS / "export.md").read_text().partition("```python\n")[2].partition("```")[0]
+    rows = [next(rlle.score(path, model=model)) for path in (task.test / "red" / "000.png", task.strange / "000.png")]
+    finished = subprocess.run(
+        [sys.executable, "-c", f"import sys; sys.modules['torch'] = None\n{script}", *(row.path for row in rows)],
+        cwd=exported.parent,
+        env=os.environ | {"ORT_DISABLE_TELEMETRY": "1"},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert finished.stdout.splitlines() == [f"{row.path} {row.label} {row.verdict}" for row in rows]
+
+
+def test_saturated_heads_keep_their_tiny_disagreement_without_a_calibration(task, model):
+    checkpoint = load_checkpoint(model)
+    with torch.no_grad():
+        for parameter in checkpoint.classifier.heads.parameters():
+            parameter.mul_(20)
+    save_checkpoint(replace(checkpoint, novelty="epistemic", calibration=None, landmarks=None), Path("sure"))
+    rlle.export("sure.onnx", model="sure")
+    rows = list(rlle.score(task.test, model="sure"))
+    outputs = outputs_for("sure.onnx", "sure", rows)
+    assert 0 < min(row.epistemic for row in rows) < 1e-30
+    assert outputs["epistemic"] == pytest.approx([row.epistemic for row in rows], rel=0.01, abs=0)
+    assert "p_value" not in outputs
+
+
+def test_a_graph_that_scores_otherwise_is_not_written(model, monkeypatch):
+    monkeypatch.setitem(exporting._Portable._SPELLED, torch.Tensor.log1p, lambda x: x)
+    assert "is off by" in run("export", "--model", model, "-o", "wrong.onnx", expect=4).err
+    assert not list(Path().iterdir())
+
+
+def test_the_checkpoint_is_no_output_and_a_missing_extra_is_named(task, model, monkeypatch):
+    assert "already uses that file" in run("export", "--model", model, "-o", model).error
+    for module in ("onnxscript", "openvino"):
+        monkeypatch.setitem(sys.modules, module, None)
+    assert "pip install onnx onnxscript onnxruntime" in run("export", "--model", model, "-o", "m.onnx").error
+    assert "'openvino' extra" in run("score", task.test, "--model", model, "--runtime", "openvino").error
+
+
+def test_openvino_scores_alike_from_its_cache_and_from_a_damaged_one(task, model, empty_cache):
+    command = ["score", task.test, task.strange, "--model", model]
+    expected, first = ok(*command).rows, ok(*command, "--runtime", "openvino")
+    assert [row["verdict"] for row in first.rows] == [row["verdict"] for row in expected]
+    assert [row["novelty"] for row in first.rows] == pytest.approx([row["novelty"] for row in expected], abs=0.01)
+    again = ok(*command, "--runtime", "openvino")
+    assert "Compiling" in first.err and "Compiling" not in again.err and again.out == first.out
+    (blob,) = empty_cache.rglob("*.blob")
+    blob.write_bytes(blob.read_bytes()[:-400] + bytes(400))
+    mended = ok(*command, "--runtime", "openvino")
+    assert "Compiling" in mended.err and mended.out == first.out
+    assert "runs on the CPU" in run(*command, "--runtime", "openvino", "--device", "cuda").error
+
+    # OpenVINO installs a signal stack, which must outlive the scoring.
+    script = (
+        "import gc, rlle, signal, sys; list(rlle.score(sys.argv[1], model=sys.argv[2], runtime='openvino', "
+        "precision='fp32')); gc.collect(); signal.signal(15, lambda *_: sys.exit(7)); signal.raise_signal(15)"
+    )
+    assert subprocess.run([sys.executable, "-c", script, task.strange, model]).returncode == 7

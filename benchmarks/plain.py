@@ -1,10 +1,14 @@
 """What people write without rlle: the other side of each ratio in speed.py and gpu.py."""
 
+import multiprocessing
+import pickle
 import time
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 import timm
 import torch
@@ -20,6 +24,19 @@ def timed(work: Callable[[], object]) -> float:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter() - started
+
+
+def apart(function: Callable, *arguments: object) -> tuple[float, Any]:
+    """Return the seconds that a call takes in a new process, once that has imported everything, and its result."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        seconds, result = pool.submit(_timed_call, function, arguments).result()
+    return seconds, pickle.loads(result)
+
+
+def _timed_call(function: Callable, arguments: tuple) -> tuple[float, bytes]:
+    multiprocessing.set_start_method(None, force=True)  # The loader's workers start as they would in a script.
+    results = []
+    return timed(lambda: results.append(function(*arguments))), pickle.dumps(results[0])
 
 
 def transform_of(network: nn.Module, *, training: bool = False) -> Callable:

@@ -4,7 +4,9 @@
     python benchmarks/speed.py DATA [--only PART...] [--share 0.1]
 
 It takes about half an hour on two cores, most of it in the peers. Where rlle's side is short, it runs before and
-after its peer, and the mean counts. Loading models and decoding count; importing counts only for whole processes.
+after its peer, and the mean counts. The plain loops
+run in processes of their own, since rlle tunes the allocator. Loading models and decoding count;
+ importing counts only for whole processes.
 """
 
 import argparse
@@ -36,6 +38,7 @@ from rlle.models.features import Extractor
 from rlle.models.tables import new_table
 from rlle.runtime.device import choose_compute
 from rlle.training.backbone import BackboneRun
+from rlle.training.descent import Descent
 from rlle.training.heads import fit_heads
 from rlle.training.objective import Objective
 from rlle.training.plans import joint_plan
@@ -101,7 +104,7 @@ def scoring(title: str, name: str, images: int, target: float, plain_target: flo
     def rows(bench: Bench) -> Iterator[Row]:
         (model, weights), (folder, count) = bench.models(name), bench.jpegs(images)
         before = score_rate(model, folder, count)
-        peer = count / timed(lambda: plain.timm_loop(name, weights, folder))
+        peer = count / plain.apart(plain.timm_loop, name, weights, folder)[0]
         ours, against = fmean([before, score_rate(model, folder, count)]), f"timm's loop: {peer:.1f}"
         work = f"`score`, {title}, {count:,} JPEGs"
         yield Row(work, f"{ours:.1f} images/s", against, ours / peer, target if HAS_BF16 else plain_target)
@@ -144,7 +147,7 @@ def heads_overhead(bench: Bench) -> Iterator[Row]:
 
 
 def large_photos(bench: Bench) -> Iterator[Row]:
-    (model, weights), (small, count) = bench.models(RESNET_18), bench.jpegs(128)
+    (model, weights), (small, count) = bench.models(RESNET_18), bench.jpegs(256)
     (folder := bench.work / "large").mkdir()
     grain = np.random.default_rng(0).normal(0, 4, (3000, 4000, 1)).astype(np.int16)  # Or the files would be tiny.
     for number, path in enumerate(sorted(small.iterdir())):
@@ -154,7 +157,7 @@ def large_photos(bench: Bench) -> Iterator[Row]:
         else:
             shutil.copy(folder / f"{number % 16:05}.jpg", folder / path.name)
     before = score_rate(model, folder, count)
-    peer = count / timed(lambda: plain.timm_loop(RESNET_18, weights, folder))
+    peer = count / plain.apart(plain.timm_loop, RESNET_18, weights, folder)[0]
     ours, size = fmean([before, score_rate(model, folder, count)]), fmean(p.stat().st_size for p in folder.iterdir())
     work = f"`score`, ResNet-18, {count} JPEGs of 12 megapixels and {size / 1e6:.1f} MB"
     yield Row(work, f"{ours:.1f} images/s", f"timm's loop: {peer:.1f}", ours / peer, 4)
@@ -180,10 +183,10 @@ def heads_mode(bench: Bench) -> Iterator[Row]:
     shards = set(bench.work.glob("empty-cache/features/*/*"))
     warm = timed(lambda: rlle.finetune(**options, head_lr=2e-3, heads=8, output=bench.work / "warm.safetensors"))
     passes = "no" if shards == set(bench.work.glob("empty-cache/features/*/*")) else "a"
-    os.environ["RLLE_CACHE"], trained, epochs = cache, [], max(1, round(10 * bench.share))
-    peer = timed(lambda: trained.append(plain.frozen_backbone_loop(RESNET_18, train, epochs)))
+    os.environ["RLLE_CACHE"], epochs = cache, max(1, round(10 * bench.share))
+    peer, trained = plain.apart(plain.frozen_backbone_loop, RESNET_18, train, epochs)
     right = rlle.evaluate(test, model=model, device="cpu")["in_distribution"]["accuracy"]
-    against = f"{epochs} epochs through the frozen backbone: {peer:.0f}, {plain.accuracy(trained[0], test):.1%}"
+    against = f"{epochs} epochs through the frozen backbone: {peer:.0f}, {plain.accuracy(trained, test):.1%}"
     yield Row("`finetune --mode heads`, clothing, empty cache", f"{cold:.1f} s, {right:.1%}", against, peer / cold, 15)
     yield Row(
         f"with new settings, and {passes} backbone pass", f"{warm:.1f} s", f"its first run: {cold:.1f}", cold / warm, 2
@@ -231,7 +234,7 @@ def many_classes(bench: Bench) -> Iterator[Row]:
         held = anonymous_mib() - before
         schedule = Schedule(images, [1000], 256, steps_for(1, images, 256), 0)
         arguments = (Heads(2048, 1000), features, torch.randint(1000, (images,)), Objective("fs-rlle", 1 / images))
-        return timed(lambda: fit_heads(*arguments, schedule, learning_rate=1e-3, weight_decay=0.01)), held
+        return timed(lambda: fit_heads(*arguments, Descent(schedule, 1e-3, 0.01))), held
 
     few, many = round(10_000 * bench.share), round(100_000 * bench.share)
     (before, _), (large, held), (after, _) = epoch(few), epoch(many), epoch(few)

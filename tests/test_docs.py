@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import typer
+from cli_reference import reference
 from helpers import TINY, run
 
 from rlle.cli.main import app
@@ -22,7 +23,7 @@ def blocks(page, language):
 def test_the_python_examples_run(task, capsys):
     shutil.copytree(task.train.parent, "photos")
     shutil.copytree(task.strange, "other")
-    commands, own_loop = blocks("python.md", "python")
+    commands, own_loop, vectors = blocks("python.md", "python")
     small = f'backbone="{TINY}", weights="photos/tiny.safetensors", image_size=32, head_steps=300, head_lr=0.01'
     exec(commands.replace('backbone="resnet18"', small))
     auroc, *unknown = capsys.readouterr().out.splitlines()
@@ -30,6 +31,8 @@ def test_the_python_examples_run(task, capsys):
     names = {}
     exec(own_loop, names)
     assert names["epistemic"].shape == (8,)
+    exec(vectors, names)
+    assert names["epistemic"][1] > 100 * names["epistemic"][0]
 
 
 def test_the_example_recipe_is_valid():
@@ -72,3 +75,34 @@ def test_links_lead_somewhere_and_flags_exist(page):
 def test_every_baseline_is_documented_and_in_the_help():
     (option,) = [each for each in typer.main.get_command(app).commands["evaluate"].params if each.name == "baselines"]
     assert all(name in option.help and f"`{name}`" in (DOCS / "evaluation.md").read_text() for name in BASELINES)
+
+
+def test_the_command_reference_is_current():
+    assert (DOCS / "cli.md").read_text() == reference(), "Run `make docs`."
+
+
+def documented_commands():
+    for page in (DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))):
+        for line in re.findall(r"^    (?:torchrun .* -m )?rlle (.*)", page.read_text(), re.MULTILINE):
+            yield pytest.param(line.partition("|")[0], id=f"{page.stem}: {line[:40]}")
+
+
+@pytest.mark.parametrize("line", documented_commands())
+def test_every_command_in_the_docs_runs(line, task, model):
+    """As typed, but for a tiny backbone and few steps. Experiments are resolved only: test_run.py runs them."""
+    folders = {"photos": task.train.parent, "unlabelled": task.repulsion, "from-the-field": task.test}
+    strange = ("other-things", "other-classes", "other-photos", "anything", "inbox")
+    for name, target in (folders | dict.fromkeys(strange, task.strange) | {"todays-images": task.test}).items():
+        Path(name).symlink_to(target)
+    shutil.copy(model, "rlle.safetensors")
+    for name in ("best.pt", "best.ckpt"):
+        shutil.copy(task.weights, name)
+    Path("classes.txt").write_text("blue\ngreen\nred\n")
+    words = shlex.split(line)
+    if "scratch" in words:
+        words += ["--backbone", "mlp", "--head-steps", 20]
+    elif words[0] in ("finetune", "attach"):
+        words += task.backbone + (["--head-steps", 20] if words[0] == "finetune" else [])
+    elif words[0] == "run" and len(words) > 1:
+        words.append("--show")
+    run(*words, expect=0)

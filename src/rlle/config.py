@@ -10,14 +10,15 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from rlle.errors import InputError, did_you_mean
 
 PathLike = str | os.PathLike[str]
-Method = Literal["fs-rlle", "rlle", "lle", "map"]
-Mode = Literal["auto", "heads", "joint"]
+Method = Literal["fs-rlle", "rlle", "lle", "map", "sub-ensemble"]
+Mode = Literal["auto", "heads", "joint", "scratch"]
+Optimizer = Literal["sgd", "adam"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Runtime = Literal["torch", "openvino"]
 Novelty = Literal["fused", "epistemic", "total"]
 RepulsionSpace = Literal["probabilities", "logits"]
 Compilation = Literal["auto", "always", "never"]
-Augmentation = Literal["crop", "crop-flip", "none"]
+Augmentation = Literal["crop", "crop-flip", "shift", "shift-flip", "none"]
 
 DEFAULT_MODEL = "rlle.safetensors"
 DEFAULT_HEADS = 10
@@ -25,12 +26,13 @@ DEFAULT_FALSE_ALARM = 0.05
 DEFAULT_COVERAGE = 0.95
 DEFAULT_LEVEL = 0.05
 CORRUPTION_IMAGES = 100
-HEAD_EPOCHS = 10
 HEAD_BATCH_SIZE, LARGEST_HEAD_BATCH = 32, 256
-JOINT_EPOCHS = 3
-JOINT_BATCH_SIZE = 32
+BACKBONE_EPOCHS = {"joint": 3, "scratch": 50}
+JOINT_BATCH_SIZE, SCRATCH_BATCH_SIZE = 32, 128
+SCRATCH_LR = {"sgd": 0.1, "adam": 1e-3}
+MOST_HEADS, MOST_MEMBERS = 1000, 100
 # Per source. A frozen backbone runs on a CPU, where each image is dear.
-REPULSION_IMAGES = {"heads": 1000, "joint": 10_000}
+REPULSION_IMAGES = {"heads": 1000, "joint": 10_000, "scratch": 10_000}
 
 
 def model_path(path: PathLike | None) -> Path:
@@ -62,6 +64,12 @@ def _as_channels(value: object) -> object:
     return tuple(values) * 3 if isinstance(values, Sequence) and len(values) == 1 else values
 
 
+def _as_epochs(value: object) -> object:
+    if isinstance(value, str):
+        return [] if value.strip().lower() == "none" else value.replace(",", " ").split()
+    return [value] if isinstance(value, int) else value
+
+
 def _as_shard(value: object) -> object:
     if isinstance(value, Sequence):
         parts = [str(part).strip() for part in (value.split("/") if isinstance(value, str) else value)]
@@ -76,6 +84,8 @@ Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(gt=0, lt=1)]
 BitDepth = Annotated[int, Field(ge=1, le=16)]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+NonNegative = Annotated[float, Field(ge=0)]
 
 
 class Settings(BaseModel):
@@ -117,6 +127,7 @@ class ScoreSettings(RuntimeSettings):
     false_alarm: Share = DEFAULT_FALSE_ALARM
     coverage: Share = DEFAULT_COVERAGE
     top_k: Count | None = None
+    resolution: Count | None = None
     bit_depth: BitDepth | None = None
 
 
@@ -165,8 +176,8 @@ class AttachSettings(Settings):
     backbone: Text | None = None
     weights: Text | None = None
     classes: Text | None = None
-    heads: Annotated[int, Field(ge=1, le=1000)] = DEFAULT_HEADS
-    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    heads: Annotated[int, Field(ge=1, le=MOST_HEADS)] = DEFAULT_HEADS
+    seed: Seed = 0
     image_size: Annotated[int, Field(ge=8, le=4096)] | None = None
     mean: Annotated[tuple[float, float, float], BeforeValidator(_as_channels)] | None = None
     std: Annotated[tuple[Positive, Positive, Positive], BeforeValidator(_as_channels)] | None = None
@@ -183,15 +194,22 @@ class FinetuneSettings(AttachSettings, RuntimeSettings):
     repulsion: Texts = ()
     method: Method = "fs-rlle"
     mode: Mode = "auto"
+    members: Annotated[int, Field(ge=1, le=MOST_MEMBERS)] = 1
+    new_heads: bool = False
+    resolution: Count | None = None
     epochs: Count | None = None
+    optimizer: Optimizer = "sgd"
+    lr_drops: Annotated[tuple[Count, ...], BeforeValidator(_as_epochs)] | None = None
+    scratch_decay: NonNegative = 5e-4
+    head_epochs: Count = 10
     head_lr: Positive = 1e-3
     backbone_lr: Positive = 1e-5
-    repulsion_weight: Annotated[float, Field(ge=0)] | None = None
+    repulsion_weight: NonNegative | None = None
     repulsion_space: RepulsionSpace = "probabilities"
     repulsion_images: Count | None = None
     head_steps: Count = 3000
     head_batch_size: Count | None = None
-    weight_decay: Annotated[float, Field(ge=0)] = 0.01
+    weight_decay: NonNegative = 0.01
     augment: Augmentation = "crop"
     compile: Compilation = "auto"
     holdout: Share = 0.15
@@ -199,6 +217,19 @@ class FinetuneSettings(AttachSettings, RuntimeSettings):
     unlabelled: bool = False
     resume: bool = False
     report: Text | None = None
+
+
+class VectorSettings(Settings):
+    method: Literal["fs-rlle", "rlle", "lle", "map"] = "fs-rlle"
+    heads: Annotated[int, Field(ge=1, le=MOST_HEADS)] = DEFAULT_HEADS
+    members: Annotated[int, Field(ge=1, le=MOST_MEMBERS)] = 1
+    hidden: Annotated[tuple[Count, ...], Field(min_length=1)] = (128, 128, 128)
+    steps: Count = 3000
+    batch_size: Count = 64
+    lr: Positive = 1e-3
+    weight_decay: NonNegative = 0.01
+    repulsion_weight: NonNegative | None = None
+    seed: Seed = 0
 
 
 # The same settings as keyword arguments, for type checkers. A test keeps both in step.
@@ -216,6 +247,7 @@ class _ModelOptions(RuntimeOptions, total=False):
     novelty: Novelty | None
     false_alarm: float | None
     bit_depth: int | None
+    resolution: int | None
 
 
 class ScoreOptions(_ModelOptions, total=False):
@@ -279,7 +311,14 @@ class FinetuneOptions(AttachOptions, RuntimeOptions, total=False):
     repulsion: PathLike | Sequence[PathLike] | None
     method: Method | None
     mode: Mode | None
+    members: int | None
+    new_heads: bool | None
+    resolution: int | None
     epochs: int | None
+    optimizer: Optimizer | None
+    lr_drops: str | Sequence[int] | None
+    scratch_decay: float | None
+    head_epochs: int | None
     head_lr: float | None
     backbone_lr: float | None
     repulsion_weight: float | None
@@ -295,3 +334,16 @@ class FinetuneOptions(AttachOptions, RuntimeOptions, total=False):
     unlabelled: bool | None
     resume: bool | None
     report: PathLike | None
+
+
+class VectorOptions(TypedDict, total=False):
+    method: Literal["fs-rlle", "rlle", "lle", "map"] | None
+    heads: int | None
+    members: int | None
+    hidden: Sequence[int] | None
+    steps: int | None
+    batch_size: int | None
+    lr: float | None
+    weight_decay: float | None
+    repulsion_weight: float | None
+    seed: int | None

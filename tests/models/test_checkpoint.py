@@ -101,9 +101,11 @@ def architecture(metadata):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m, _: m.update(format=2, members="anything"), "format 2, and this rlle reads up to format 1"),
+        (lambda m, _: m.update(format=3, members="anything"), "format 3, and this rlle reads up to format 2"),
         (lambda m, _: m.update(novelty="future"), "Upgrade rlle"),
-        (lambda m, _: m.update(members=m["members"] * 2), "Upgrade rlle"),
+        (lambda m, _: m.update(members=m["members"] * 2), "it has no 'weight'"),
+        (lambda m, _: m["members"].append(m["members"][0] | {"heads": 1}), "Upgrade rlle"),
+        (lambda m, _: architecture(m).update(library="scratch", name="mlp", arguments={"side": 10**5}), "can't build"),
         (lambda m, _: m.pop("classes"), "missing or wrong 'classes'"),
         (lambda m, _: m["classes"].pop(), "heads don't match"),
         (lambda _, t: t.pop("calibration.novelty"), "it has no 'novelty'"),

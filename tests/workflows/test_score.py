@@ -156,3 +156,23 @@ def test_the_shards_union_is_the_unsharded_output(task, model, shards):
 @pytest.mark.parametrize("shard", ["3/3", "-1/3", "1", "0/0", "a/b", "1/2/3", "0.5/2"])
 def test_a_bad_shard_is_refused(task, model, shard):
     assert "I from 0 to N - 1" in run("score", task.test, "--model", model, f"--shard={shard}").error
+
+
+def test_a_resolution_shrinks_larger_images_first_and_finetune_stores_it(task, model):
+    Path("small").mkdir()
+    for path in sorted(task.strange.iterdir()):
+        Image.open(path).resize((6, 6), Image.Resampling.BICUBIC).save(f"small/{path.name}")
+
+    def novelty(*words):
+        return [row["novelty"] for row in ok("score", *words).rows]
+
+    expected = novelty("small", "--model", model)
+    assert (
+        novelty(task.strange, "--model", model, "--resolution", 6)
+        == expected
+        != novelty(task.strange, "--model", model)
+    )
+    assert novelty("small", "--model", model, "--resolution", 20) == expected
+    described = ok(*task.finetune, "--resolution", 6).json["model"]
+    assert (described["format"], described["preprocessing"]["resolution"]) == (2, 6)
+    assert novelty(task.strange) == novelty("small")

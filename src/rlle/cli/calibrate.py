@@ -24,6 +24,7 @@ def calibrate(
     output: options.CheckpointOutput = None,
     report: options.Report = None,
     bit_depth: options.BitDepth = None,
+    resolution: options.Resolution = None,
     device: options.Device = None,
     precision: options.PrecisionChoice = None,
     batch_size: options.BatchSize = None,

@@ -11,6 +11,7 @@ from rlle.cli.terminal import show
 from rlle.config import RuntimeOptions, RuntimeSettings
 from rlle.reports.formats import Layout, table_writer, wants_colour
 from rlle.reports.summaries import evaluation_summary, finetune_summary
+from rlle.runtime.ranks import require_alone
 
 
 def demo(
@@ -28,6 +29,7 @@ def demo(
     """
     runtime = RuntimeOptions(device=device, precision=precision, batch_size=batch_size, workers=workers)
     RuntimeSettings.checked(runtime)
+    require_alone("demo")
     from rlle.experiments.demo import BACKBONE, IMAGE_SIZE, KNOWN_DIGITS, Demo
 
     run = Demo(output)

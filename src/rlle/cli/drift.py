@@ -20,6 +20,7 @@ def drift(
     false_alarm: options.FalseAlarm = DEFAULT_FALSE_ALARM,
     output: options.ReportOutput = None,
     bit_depth: options.BitDepth = None,
+    resolution: options.Resolution = None,
     device: options.Device = None,
     precision: options.PrecisionChoice = None,
     batch_size: options.BatchSize = None,

@@ -68,6 +68,7 @@ def evaluate(
         ),
     ] = None,
     bit_depth: options.BitDepth = None,
+    resolution: options.Resolution = None,
     device: options.Device = None,
     precision: options.PrecisionChoice = None,
     batch_size: options.BatchSize = None,

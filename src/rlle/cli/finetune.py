@@ -7,22 +7,24 @@ from rlle.cli import options
 from rlle.cli.options import NETWORK, RUNNING, option, setting, switch
 from rlle.cli.results import arguments_of, finish_with_report
 from rlle.config import (
+    BACKBONE_EPOCHS,
     HEAD_BATCH_SIZE,
-    HEAD_EPOCHS,
     JOINT_BATCH_SIZE,
-    JOINT_EPOCHS,
     LARGEST_HEAD_BATCH,
     REPULSION_IMAGES,
+    SCRATCH_BATCH_SIZE,
+    SCRATCH_LR,
     Augmentation,
     Compilation,
     Method,
     Mode,
     Novelty,
+    Optimizer,
     RepulsionSpace,
 )
 from rlle.reports.summaries import finetune_summary
 
-_IMAGES, _TRAINING = "Images", "Training"
+_IMAGES, _TRAINING, _SCRATCH = "Images", "Training", "From scratch"
 
 
 def finetune(
@@ -35,6 +37,7 @@ def finetune(
     mean: options.Mean = None,
     std: options.Std = None,
     bit_depth: options.BitDepth = None,
+    resolution: options.Resolution = None,
     data: Annotated[
         str | None, setting("data", "Labelled images: a folder with one subfolder per class.", "SRC", _IMAGES, "digits")
     ] = None,
@@ -60,25 +63,42 @@ def finetune(
         setting(
             "repulsion_images",
             "The most to take from each source.",
-            *("N", _IMAGES, "{heads}; {joint} in joint mode".format(**REPULSION_IMAGES)),
+            *("N", _IMAGES, "{joint}; {heads} in heads mode".format(**REPULSION_IMAGES)),
         ),
     ] = None,
     method: Annotated[
         Method | None,
-        setting("method", "Repel the heads' outputs, their weights or nothing; map is one head.", panel=_TRAINING),
+        setting(
+            "method",
+            "Repel the heads' outputs, their weights or nothing. map is one head; sub-ensemble trains each alone.",
+            panel=_TRAINING,
+        ),
     ] = None,
     mode: Annotated[
         Mode | None,
-        setting("mode", "heads freezes the backbone, joint tunes it too. auto is joint on a GPU.", panel=_TRAINING),
+        setting(
+            "mode",
+            "heads freezes the backbone, joint tunes it too, scratch starts at random. auto is joint on a GPU.",
+            panel=_TRAINING,
+        ),
     ] = None,
     heads: options.Heads = None,
+    members: Annotated[
+        int | None, setting("members", "Train a deep ensemble of this many networks.", "N", _TRAINING)
+    ] = None,
+    new_heads: Annotated[
+        bool, switch("--new-heads", "Start the heads afresh, even for known classes.", _TRAINING)
+    ] = False,
     epochs: Annotated[
         int | None,
         setting(
             "epochs",
-            "Passes over the data.",
-            *("N", _TRAINING, f"{HEAD_EPOCHS} or --head-steps; {JOINT_EPOCHS} in joint mode"),
+            "Passes over the data. In heads mode it replaces the next two.",
+            *("N", _TRAINING, "{joint} in joint mode, {scratch} from scratch".format(**BACKBONE_EPOCHS)),
         ),
+    ] = None,
+    head_epochs: Annotated[
+        int | None, setting("head_epochs", "The fewest passes for the heads alone.", "N", _TRAINING)
     ] = None,
     head_steps: Annotated[
         int | None, setting("head_steps", "The fewest steps for the heads alone.", "N", _TRAINING)
@@ -93,7 +113,14 @@ def finetune(
     ] = None,
     head_lr: Annotated[float | None, setting("head_lr", "The heads' learning rate.", "RATE", _TRAINING)] = None,
     backbone_lr: Annotated[
-        float | None, setting("backbone_lr", "The backbone's, in joint mode.", "RATE", _TRAINING)
+        float | None,
+        setting(
+            "backbone_lr",
+            "The backbone's.",
+            "RATE",
+            _TRAINING,
+            "1e-05; from scratch {sgd} with sgd, {adam} with adam".format(**SCRATCH_LR),
+        ),
     ] = None,
     weight_decay: Annotated[float | None, setting("weight_decay", "AdamW's weight decay.", "X", _TRAINING)] = None,
     repulsion_weight: Annotated[
@@ -103,14 +130,31 @@ def finetune(
         RepulsionSpace | None, setting("repulsion_space", "Which outputs fs-rlle repels.", panel=_TRAINING)
     ] = None,
     augment: Annotated[
-        Augmentation | None, setting("augment", "How joint mode varies the images.", panel=_TRAINING)
+        Augmentation | None, setting("augment", "How the images vary while a backbone trains.", panel=_TRAINING)
     ] = None,
     novelty: Annotated[
         Novelty | None, setting("novelty", "The score that decides what is unknown.", panel=_TRAINING, default="fused")
     ] = None,
+    optimizer: Annotated[
+        Optimizer | None, setting("optimizer", "For the backbone and its one head.", panel=_SCRATCH)
+    ] = None,
+    lr_drops: Annotated[
+        str | None,
+        setting(
+            "lr_drops",
+            "The epochs after which its rate falls to a tenth, or none.",
+            "N,...",
+            _SCRATCH,
+            "at 50% and 80%",
+        ),
+    ] = None,
+    scratch_decay: Annotated[float | None, setting("scratch_decay", "Its L2 weight decay.", "X", _SCRATCH)] = None,
     seed: options.Seed = None,
     recipe: Annotated[
-        str | None, option("--recipe", help="These settings as YAML. Flags beat it.", metavar="FILE")
+        str | None,
+        option(
+            "--recipe", help="These settings as YAML, or laptop, gpu or own-classifier. Flags beat it.", metavar="FILE"
+        ),
     ] = None,
     resume: Annotated[bool, switch("--resume", "Go on with an interrupted run of the same command.")] = False,
     output: options.CheckpointOutput = None,
@@ -122,7 +166,7 @@ def finetune(
         setting(
             "batch_size",
             "Images per backbone pass. A joint step adds half as many repulsion images.",
-            *("N", RUNNING, f"as in score; {JOINT_BATCH_SIZE} for joint steps"),
+            *("N", RUNNING, f"as in score; {JOINT_BATCH_SIZE} for joint steps, {SCRATCH_BATCH_SIZE} from scratch"),
         ),
     ] = None,
     compile: Annotated[

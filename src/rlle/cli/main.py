@@ -14,7 +14,7 @@ from typing import Annotated
 import typer
 
 from rlle import __version__
-from rlle.cli import attach, calibrate, demo, drift, evaluate, export, finetune, info, score, select
+from rlle.cli import attach, calibrate, demo, drift, evaluate, export, finetune, info, run, score, select
 from rlle.cli.options import switch
 from rlle.cli.terminal import discard_output, reporting, say
 from rlle.errors import InputError, RlleError, first_line, is_disk_full
@@ -26,7 +26,7 @@ app = typer.Typer(add_completion=False, context_settings={"help_option_names": [
 for command in (
     *(finetune.finetune, evaluate.evaluate, score.score),
     *(calibrate.calibrate, drift.drift, select.select),
-    *(attach.attach, export.export, info.info, demo.demo),
+    *(attach.attach, export.export, info.info, run.run, demo.demo),
 ):
     app.command()(command)
 

@@ -46,6 +46,10 @@ BitDepth = Annotated[
     int | None, setting("bit_depth", "Bits in use in 16-bit images.", "N", NETWORK, "as in the training images")
 ]
 
+Resolution = Annotated[
+    int | None, setting("resolution", "Shrink larger images to this short side first.", "N", NETWORK, "the model's")
+]
+
 Device = Annotated[str | None, setting("device", "auto, cpu, cuda, cuda:N or mps.", "NAME", RUNNING)]
 PrecisionChoice = Annotated[
     Precision | None, setting("precision", "auto is bf16 where the hardware has it.", panel=RUNNING)

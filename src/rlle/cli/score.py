@@ -35,6 +35,7 @@ def score(
     ] = None,
     output: options.RowOutput = None,
     bit_depth: options.BitDepth = None,
+    resolution: options.Resolution = None,
     runtime: Annotated[
         Runtime | None,
         option(

@@ -22,6 +22,7 @@ def select(
     top_k: options.TopK = None,
     output: options.RowOutput = None,
     bit_depth: options.BitDepth = None,
+    resolution: options.Resolution = None,
     device: options.Device = None,
     precision: options.PrecisionChoice = None,
     batch_size: options.BatchSize = None,

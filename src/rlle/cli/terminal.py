@@ -5,8 +5,9 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
+from functools import partial
 
 from rich.console import Console, RenderableType
 from rich.text import Text
@@ -83,6 +84,11 @@ def reporting() -> Iterator[None]:
         log.propagate = propagate
 
 
+def passing_progress() -> AbstractContextManager[None]:
+    """Leave no line behind for a quick task, where there are thousands of them."""
+    return nullcontext() if sys.stderr.isatty() else listening(partial(_lines, closing_line=False))
+
+
 @contextmanager
 def _bar(title: str, total: int | None, unit: str) -> Iterator[Advance]:
     from rich import progress
@@ -98,7 +104,7 @@ def _bar(title: str, total: int | None, unit: str) -> Iterator[Advance]:
 
 
 @contextmanager
-def _lines(title: str, total: int | None, unit: str) -> Iterator[Advance]:
+def _lines(title: str, total: int | None, unit: str, *, closing_line: bool = True) -> Iterator[Advance]:
     started = reported = time.monotonic()
     done = 0
 
@@ -114,5 +120,5 @@ def _lines(title: str, total: int | None, unit: str) -> Iterator[Advance]:
             line(f"{done:,} of {total:,} {unit}, {left} left" if total else f"{done:,} {unit}")
 
     yield advance
-    if total:
+    if total and closing_line:
         line(f"{done:,} {unit} in {time.monotonic() - started:.1f} s")

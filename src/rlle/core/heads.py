@@ -39,6 +39,10 @@ class Heads(nn.Module):
         logits = nn.functional.linear(features, self.weight.flatten(0, 1), self.bias.flatten())
         return torch.unflatten(logits, -1, (self.count, self.classes))
 
+    def mean_layer(self) -> tuple[Tensor, Tensor]:
+        """Return the weight [classes, features] and bias of the one layer that gives the heads' mean logits."""
+        return self.weight.detach().mean(0), self.bias.detach().mean(0)
+
     def extra_repr(self) -> str:
         return f"features={self.features}, classes={self.classes}, count={self.count}"
 

@@ -62,7 +62,7 @@ class Predictor:
     ) -> None:
         self._logits = faster_heads or heads
         self._heads, self._novelty, self._keeps_layer, self._scaling = heads, novelty, keeps_layer, scaling
-        device, mean_weight = heads.weight.device, heads.weight.detach().mean(0)
+        device, mean_weight = heads.weight.device, heads.mean_layer()[0]
         self._landmarks = landmarks and landmarks.to(device)
         self._mean_weight = mean_weight - mean_weight.mean(0)  # What all classes share would cost digits.
 

@@ -9,7 +9,7 @@ _IMPOSSIBLE = -1e30
 
 
 class Uncertainty(NamedTuple):
-    """Entropies in nats, float64, each of shape [batch]."""
+    """Entropies in nats, float64, each of shape [batch]. For regression, variances [batch, targets]."""
 
     total: Tensor
     """Entropy of the heads' mean prediction."""

@@ -10,6 +10,8 @@ from rlle.runtime.device import upload
 _ZOOM = (0.75, 1.1)
 _STRETCH = 0.1
 _SHIFT = 0.1
+# `shift` moves by whole pixels and never resamples: up to 4 in 32, as is usual for CIFAR.
+_SIDE_OVER_PADDING = 8
 
 
 def augment(images: Tensor, kind: Augmentation, batch: int | None = None, rows: slice = slice(None)) -> Tensor:
@@ -20,10 +22,15 @@ def augment(images: Tensor, kind: Augmentation, batch: int | None = None, rows: 
     if kind == "none":
         return images
     count = batch or len(images)
-    stretch = torch.empty(count, 1).uniform_(-_STRETCH, _STRETCH) * torch.tensor([1, -1])
-    scale = torch.empty(count, 1).uniform_(*_ZOOM) * stretch.exp()  # [batch, (x, y)]
-    shift = torch.empty(count, 2).uniform_(-1, 1) * (1 - scale).clamp_min(_SHIFT)
-    if kind == "crop-flip":
+    if kind.startswith("shift"):
+        sides = torch.tensor(images.shape[:1:-1])
+        reach = sides // _SIDE_OVER_PADDING
+        scale, shift = torch.ones(count, 2), ((torch.rand(count, 2) * (2 * reach + 1)).floor() - reach) * 2 / sides
+    else:
+        stretch = torch.empty(count, 1).uniform_(-_STRETCH, _STRETCH) * torch.tensor([1, -1])
+        scale = torch.empty(count, 1).uniform_(*_ZOOM) * stretch.exp()  # [batch, (x, y)]
+        shift = torch.empty(count, 2).uniform_(-1, 1) * (1 - scale).clamp_min(_SHIFT)
+    if kind.endswith("flip"):
         scale[:, 0] *= torch.randint(2, (count,)) * 2 - 1
     affine = torch.cat([torch.diag_embed(scale), shift[..., None]], dim=2)[rows]  # [batch, 2, 3]
     grid = _grid(upload(affine.contiguous(), images.device), *images.shape[2:])

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from itertools import chain, islice
 from pathlib import Path
 
@@ -30,6 +31,19 @@ READERS: dict[tuple[str, ...], Reader] = {
 }
 _SPLITS: dict[str, Split] = {"train": "train", "val": "val", "test": "test"}
 
+SUPPLIED = "recipe:"
+_supply: ContextVar[Callable[[str], Sequence[Item]] | None] = ContextVar("supply", default=None)
+
+
+@contextmanager
+def supplying(supply: Callable[[str], Sequence[Item]]) -> Iterator[None]:
+    """Let the source `recipe:NAME` mean `supply(NAME)` inside the block, for images that no file or name describes."""
+    token = _supply.set(supply)
+    try:
+        yield
+    finally:
+        _supply.reset(token)
+
 
 def builtin_name(text: str, names: Collection[str]) -> str | None:
     """Return `text` as a built-in `name[:argument]`, or None if it means a path."""
@@ -56,6 +70,8 @@ def open_source(source: PathLike, split: Split | None = None, *, other_names: Co
         if ranks().count > 1:
             raise InputError("Under torchrun the ranks can't share standard input. Put the paths in a .txt file.")
         return Source("standard input", stdin_items(), live=True)
+    if (supply := _supply.get()) and text.startswith(SUPPLIED):
+        return Source(text, iter(supply(text.removeprefix(SUPPLIED))))
     if name := builtin_name(text, DATA_SETS):
         return Source(name, open_data_set(name, split), builtin=name.partition(":")[0])
     path, _, suffix = text.rpartition(":")

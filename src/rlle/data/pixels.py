@@ -73,6 +73,13 @@ def _white(pixels: np.ndarray, decoding: Decoding) -> float:
     return white
 
 
+def shrunk(image: Image.Image, side: int) -> Image.Image:
+    """Bring the short side down to `side`, if it is longer."""
+    if (factor := side / min(image.size)) >= 1:
+        return image
+    return image.resize((round(image.width * factor), round(image.height * factor)), Image.Resampling.BICUBIC)
+
+
 def to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     """Apply an embedded colour profile, and put what is transparent on white."""
     opacity = None

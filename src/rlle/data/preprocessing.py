@@ -1,13 +1,13 @@
 """How a picture becomes a backbone's input. It travels with the weights, in every checkpoint."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from PIL import Image
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, model_serializer
 
-from rlle.config import BitDepth, Positive
-from rlle.data.pixels import Decoding
+from rlle.config import BitDepth, Count, Positive
+from rlle.data.pixels import Decoding, shrunk
 
 Side = Annotated[int, Field(ge=1, le=8192)]
 
@@ -26,6 +26,12 @@ class Preprocessing(BaseModel):
     std: tuple[Positive, Positive, Positive]
     bit_depth: BitDepth | None = None
     """How many bits of a deep image are in use. None reads all 16."""
+    resolution: Count | None = None
+    """A picture with a longer short side is shrunk to this first, so that sharpness can't give it away."""
+
+    @model_serializer(mode="wrap")
+    def _as_in_format_1(self, serialise: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in serialise(self).items() if key != "resolution" or value}
 
     @property
     def short_side(self) -> int:
@@ -36,8 +42,11 @@ class Preprocessing(BaseModel):
         # At twice the target size, a reduced JPEG decode is within a grey level of a full one.
         return Decoding(least_side=2 * self.short_side, bit_depth=self.bit_depth)
 
-    def at_bit_depth(self, bit_depth: int | None) -> "Preprocessing":
-        return self.model_copy(update={"bit_depth": bit_depth or self.bit_depth})
+    def reading(self, bit_depth: int | None, resolution: int | None) -> "Preprocessing":
+        """Overrule those of the two that are given."""
+        return self.model_copy(
+            update={"bit_depth": bit_depth or self.bit_depth, "resolution": resolution or self.resolution}
+        )
 
     def at_size(self, side: int) -> "Preprocessing":
         """Return the same framing for a square input of another size."""
@@ -52,6 +61,9 @@ class Preprocessing(BaseModel):
     def crop(self, image: Image.Image) -> np.ndarray:
         """Return the uint8 pixels [height, width, 3] that the backbone sees of an RGB picture."""
         height, width = self.size
+        image = shrunk(image, self.resolution) if self.resolution else image
+        if image.size == (width, height) == self._resized(image)[::-1]:
+            return np.asarray(image)
         full_height, full_width = self._resized(image)
         left, top = round((full_width - width) / 2), round((full_height - height) / 2)
         across, down = image.width / full_width, image.height / full_height

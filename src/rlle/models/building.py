@@ -11,7 +11,8 @@ from rlle.core.heads import Heads
 from rlle.data.class_lists import made_unique, parse_class_list, read_class_list
 from rlle.data.preprocessing import Preprocessing
 from rlle.errors import InputError
-from rlle.models.backbones import load_backbone
+from rlle.models.backbones import family, load_backbone
+from rlle.models.backbones.base import Request
 from rlle.models.ensemble import Classifier
 from rlle.models.graft import cut_classifier, example_images, find_classifier
 from rlle.models.metadata import Origin
@@ -54,12 +55,15 @@ class Stock:
         ).eval()
 
 
-def prepare_stock(name: str, settings: AttachSettings) -> Stock:
+def prepare_stock(name: str, settings: AttachSettings, *, from_scratch: bool = False) -> Stock:
     """Load the backbone `name`, and take its classifier off."""
     class_list = read_class_list(Path(settings.classes)) if settings.classes else None
     weights = Path(settings.weights) if settings.weights else None
     with torch.random.fork_rng(devices=[]):  # Building draws random weights; the caller's stream is not ours.
-        pretrained = load_backbone(name, weights=weights, image_size=settings.image_size)
+        if from_scratch:
+            pretrained = family("scratch").load(Request(name, image_size=settings.image_size))
+        else:
+            pretrained = load_backbone(name, weights=weights, image_size=settings.image_size)
     overrides = settings.model_dump(include={"mean", "std", "bit_depth"}, exclude_none=True)
     preprocessing = pretrained.preprocessing.model_copy(update=overrides)
 

@@ -18,6 +18,7 @@ from rlle.core.prediction import Predictor, plain_novelty
 from rlle.errors import InputError, first_line
 from rlle.models.backbones import family
 from rlle.models.ensemble import Classifier
+from rlle.models.members import join_members, members_of
 from rlle.models.metadata import (
     METADATA_KEY,
     CalibrationRecord,
@@ -31,8 +32,8 @@ from rlle.models.metadata import (
 from rlle.models.packing import packed_heads
 from rlle.models.tensor_files import write_tensors
 
-_BACKBONE, _HEADS, _LANDMARKS = "members.0.backbone.", "members.0.heads.", "members.0.landmarks."
-_CALIBRATION = "calibration."
+_BACKBONE, _HEADS = "members.{}.backbone.", "members.{}.heads."
+_LANDMARKS, _CALIBRATION = "members.0.landmarks.", "calibration."
 _SCORES = ("novelty", "total", "aleatoric", "epistemic")
 
 
@@ -74,12 +75,17 @@ class Checkpoint:
     @property
     def metadata(self) -> Metadata:
         classifier, calibration = self.classifier, self.calibration
-        member = Member(
-            **dict(classifier.origin),
-            heads=classifier.heads.count,
-            features=classifier.heads.features,
-            backbone_parameters=sum(parameter.numel() for parameter in classifier.backbone.parameters()),
-        )
+        members = [
+            Member(
+                **dict(classifier.origin),
+                heads=heads.count,
+                features=heads.features,
+                backbone_parameters=sum(parameter.numel() for parameter in backbone.parameters()),
+            )
+            for backbone, heads in members_of(classifier)
+        ]
+        # The oldest format that can say it all, so that older releases open whatever they can.
+        needs_2 = classifier.origin.architecture.library == "scratch" or classifier.preprocessing.resolution
         record = None
         if calibration is not None:
             record = CalibrationRecord(
@@ -91,7 +97,8 @@ class Checkpoint:
             )
         return Metadata(
             written_by=f"rlle {__version__}",
-            members=(member,),
+            format=2 if needs_2 else 1,
+            members=tuple(members),
             preprocessing=classifier.preprocessing,
             classes=tuple(classifier.classes),
             keeps_layer=self.keeps_layer,
@@ -103,10 +110,10 @@ class Checkpoint:
 
 def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
     classifier = checkpoint.classifier
-    groups = {
-        _BACKBONE: family(classifier.origin.architecture.library).tensors(classifier.backbone),
-        _HEADS: classifier.heads.state_dict(),
-    }
+    groups: dict[str, dict[str, Tensor]] = {}
+    for index, (backbone, heads) in enumerate(members_of(classifier)):
+        groups[_BACKBONE.format(index)] = family(classifier.origin.architecture.library).tensors(backbone)
+        groups[_HEADS.format(index)] = heads.state_dict()
     if (calibration := checkpoint.calibration) is not None:
         kept = {name: getattr(calibration, name) for name in ("predicted", "nonconformity", "evidence")}
         groups[_CALIBRATION] = calibration.scores | {name: each for name, each in kept.items() if each is not None}
@@ -119,15 +126,22 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
 def load_checkpoint(path: Path) -> Checkpoint:
     """Load on the CPU, from this file alone."""
     with open_checkpoint(path, "pt") as (metadata, handle):
-        if len(metadata.members) > 1 or metadata.novelty not in get_args(Novelty):
+        if len({member.model_dump_json() for member in metadata.members}) > 1 or metadata.novelty not in get_args(
+            Novelty
+        ):
             raise InputError(f"{path} was written by {metadata.written_by}, and uses its features. Upgrade rlle.")
         names = handle.keys()
-        backbone, heads, landmarks, calibration = (
-            {name.removeprefix(prefix): handle.get_tensor(name) for name in names if name.startswith(prefix)}
-            for prefix in (_BACKBONE, _HEADS, _LANDMARKS, _CALIBRATION)
-        )
+        tensors = {name: handle.get_tensor(name) for name in names}
+
+    def under(prefix: str) -> dict[str, Tensor]:
+        return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+    landmarks, calibration = under(_LANDMARKS), under(_CALIBRATION)
     try:
-        classifier = _classifier(metadata, backbone, heads)
+        groups = (
+            (under(_BACKBONE.format(index)), under(_HEADS.format(index))) for index in range(len(metadata.members))
+        )
+        classifier = join_members([_classifier(metadata, *group) for group in groups])
         record = metadata.calibration
         fused = bool(landmarks) or metadata.novelty == "fused"
         if fused and not record:
@@ -151,7 +165,7 @@ def load_checkpoint(path: Path) -> Checkpoint:
 
 
 def _classifier(metadata: Metadata, backbone: dict[str, Tensor], heads: dict[str, Tensor]) -> Classifier:
-    (member,) = metadata.members
+    member = metadata.members[0]
     shape = (member.heads, len(metadata.classes), member.features)
     if heads["weight"].shape != shape or heads["bias"].shape != shape[:2]:
         raise ValueError("its heads don't match its description")

@@ -2,7 +2,10 @@
 
 import time
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import safetensors.numpy
@@ -15,6 +18,18 @@ from rlle.runtime.files import atomic_write, cache_folder
 
 _FLUSH_SECONDS = 10.0
 _FLUSH_ROWS = 8192
+_root: ContextVar[Path | None] = ContextVar("root", default=None)
+
+
+@contextmanager
+def temporary_cache() -> Iterator[None]:
+    """For backbones that are about to be thrown away, whose features would only fill the disk."""
+    with TemporaryDirectory() as folder:
+        token = _root.set(Path(folder))
+        try:
+            yield
+        finally:
+            _root.reset(token)
 
 
 class FeatureCache:
@@ -25,7 +40,7 @@ class FeatureCache:
     """
 
     def __init__(self, key: str) -> None:
-        self._folder = cache_folder() / "features" / key
+        self._folder = (_root.get() or cache_folder() / "features") / key
         self._pending: dict[bytes, np.ndarray] = {}
         self._flushed_at = time.monotonic()
         self._writable = True

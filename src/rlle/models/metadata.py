@@ -14,11 +14,11 @@ from rlle.config import Positive
 from rlle.data.preprocessing import Preprocessing
 from rlle.errors import InputError, first_line
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 METADATA_KEY = "rlle"
 MAX_HEADER_BYTES = 32 << 20
 
-Library = Literal["timm", "torchvision", "transformers"]
+Library = Literal["timm", "torchvision", "transformers", "scratch"]
 
 
 class Record(BaseModel):
@@ -75,7 +75,7 @@ class TrainingRecord(Record):
 
 
 class Metadata(Record):
-    format: int = FORMAT_VERSION
+    format: int
     written_by: str
     members: tuple[Member, ...] = Field(min_length=1)
     preprocessing: Preprocessing

@@ -62,7 +62,7 @@ def to_onnx(module: nn.Module, size: tuple[int, int], outputs: Sequence[str], *,
 def example_pixels(size: tuple[int, int], count: int) -> Tensor:
     """Return pictures to check a graph with, uint8 [count, height, width, 3]."""
     rng = np.random.default_rng(0)
-    return torch.from_numpy(np.stack([texture(rng, max(size)).resize(size[::-1]) for _ in range(count)]))
+    return torch.from_numpy(np.stack([np.asarray(texture(rng, max(size)).resize(size[::-1])) for _ in range(count)]))
 
 
 @contextmanager

@@ -21,7 +21,11 @@ def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
 
 def packed_heads(heads: Heads) -> nn.Module | None:
     """Return the same function, faster; None where there is nothing to gain."""
-    if heads.weight.numel() < _LARGE_HEADS or not can_pack(heads.weight.device, heads.weight.dtype):
+    if (
+        type(heads) is not Heads
+        or heads.weight.numel() < _LARGE_HEADS
+        or not can_pack(heads.weight.device, heads.weight.dtype)
+    ):
         return None
     layer = nn.Linear(heads.features, heads.count * heads.classes, device="meta")
     layer.load_state_dict({"weight": heads.weight.flatten(0, 1), "bias": heads.bias.flatten()}, assign=True)

@@ -37,6 +37,7 @@ def describe_model(metadata: Metadata, path: Path) -> Document:
             "architecture": member.architecture.name,
             "features": member.features,
         },
+        "members": len(metadata.members),
         "heads": sum(each.heads for each in metadata.members),
         "classes": list(metadata.classes),
         "parameters": {"backbone": backbone, "heads": heads},
@@ -48,7 +49,7 @@ def describe_model(metadata: Metadata, path: Path) -> Document:
 
 def describe_run(metadata: Metadata, path: Path, compute: "Compute") -> Document:
     """Return how every report starts."""
-    return {"schema": SCHEMA, "model": describe_model(metadata, path), "environment": _describe_environment(compute)}
+    return {"schema": SCHEMA, "model": describe_model(metadata, path), "environment": describe_environment(compute)}
 
 
 def describe_threshold(calibration: "Calibration | None", false_alarm: float) -> float | None:
@@ -57,7 +58,7 @@ def describe_threshold(calibration: "Calibration | None", false_alarm: float) ->
     return threshold if math.isfinite(threshold) else None
 
 
-def _describe_environment(compute: "Compute") -> Document:
+def describe_environment(compute: "Compute") -> Document:
     return {
         "rlle": __version__,
         "python": platform.python_version(),

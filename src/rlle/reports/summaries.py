@@ -1,6 +1,6 @@
 """Reports, condensed for a person to read."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from rich.console import Group, RenderableType
 from rich.table import Table
@@ -21,6 +21,7 @@ _SHIFT_ROWS = (
 def model_summary(model: Document) -> RenderableType:
     preprocessing, parameters, calibration = model["preprocessing"], model["parameters"], model["calibration"]
     height, width = preprocessing["size"]
+    shrunk = f", shrunk to {preprocessing['resolution']} first" if "resolution" in preprocessing else ""
     calibrated = "none, so no verdicts"
     if calibration:
         kind = "labelled" if calibration["labelled"] else "unlabelled"
@@ -30,7 +31,7 @@ def model_summary(model: Document) -> RenderableType:
             ("Checkpoint", f"{model['path']} (format {model['format']}, {model['written_by']})"),
             *_model_facts(model),
             ("Parameters", f"{parameters['backbone']:,} in the backbone, {parameters['heads']:,} in the heads"),
-            ("Input", f"{width} x {height}, mean {preprocessing['mean']}, std {preprocessing['std']}"),
+            ("Input", f"{width} x {height}, mean {preprocessing['mean']}, std {preprocessing['std']}{shrunk}"),
             ("Novelty", model["novelty"]),
             ("Calibration", calibrated),
         ]
@@ -121,6 +122,15 @@ def export_summary(report: Document) -> RenderableType:
     )
 
 
+def recipe_list(experiments: Mapping[str, str], everyday: Mapping[str, str]) -> RenderableType:
+    return Group(
+        Text("Experiments, for `rlle run NAME`, or `rlle run NAME --preset reduced` on a CPU:"),
+        _facts((f"  {name}", text) for name, text in experiments.items()),
+        Text("\nSettings for one model, for `rlle finetune --recipe NAME --data FOLDER`:"),
+        _facts((f"  {name}", text) for name, text in everyday.items()),
+    )
+
+
 def _auroc_rows(sets: Document) -> list[list[str]]:
     return [
         [f"AUROC of {score}", *(f"{each['scores'][score]['auroc']:.3f}" for each in sets.values())]
@@ -142,7 +152,7 @@ def _model_facts(model: Document) -> list[tuple[str, str]]:
     asked = "" if backbone["loaded"].endswith(backbone["requested"]) else f" (for {backbone['requested']})"
     kept = "; labels come from the pretrained layer" if model["keeps_layer"] else ""
     facts = [
-        ("Backbone", backbone["loaded"] + asked),
+        ("Backbone", backbone["loaded"] + asked + (f", {model['members']} members" if model["members"] > 1 else "")),
         ("Classes", f"{len(model['classes']):,}: {listing(model['classes'], 10)}"),
     ]
     if not training:

@@ -115,6 +115,11 @@ def joined() -> Iterator[None]:
         _current = Ranks()
 
 
+def require_alone(command: str) -> None:
+    if _current.count > 1:
+        raise InputError(f"`rlle {command}` runs in one process. Start it without torchrun.")
+
+
 def connect() -> None:
     """Meet the other ranks, unless that is done. It waits for all of them."""
     if _current.count > 1:

@@ -28,19 +28,34 @@ class Objective:
         of a batch, the mean of the ranks' gradients is the gradient of the whole batch's loss.
         """
         labelled, unlabelled = logits[: len(targets)], logits[len(targets) :]
-        for_each_head = targets[:, None].expand(-1, heads.count, *targets.shape[1:])
-        loss = torch.nn.functional.cross_entropy(labelled.flatten(0, 1), for_each_head.flatten(0, 1))
+        loss = self._misfit(labelled, targets[:, None].expand(-1, heads.count, *targets.shape[1:]))
         if part:
             loss = loss * (part.ranks.count * len(targets) / part.labelled)
         if self.method == "fs-rlle":
-            outputs = unlabelled.softmax(2) if self.space == "probabilities" else unlabelled
-            distances = squared_distances(outputs.transpose(0, 1))
+            distances = squared_distances(self._repelled(unlabelled).transpose(0, 1))
             if part:  # The kernel spans the whole repulsion batch.
                 return loss + self.weight * part.ranks.count * repulsion_at(part.ranks.total(distances))
             return loss + self.weight * repulsion_at(distances)
         if self.method == "rlle":
             return loss + self.weight * repulsion(torch.cat([heads.weight.flatten(1), heads.bias], dim=1))
         return loss
+
+    def _misfit(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return torch.nn.functional.cross_entropy(outputs.flatten(0, 1), targets.flatten(0, 1))
+
+    def _repelled(self, outputs: Tensor) -> Tensor:
+        return outputs.softmax(2) if self.space == "probabilities" else outputs
+
+
+class GaussianObjective(Objective):
+    """The same for regression: outputs are [batch, heads, 2, targets], and the means repel each other."""
+
+    def _misfit(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        mean, variance = outputs.unbind(2)
+        return (variance.log() + (targets - mean).square() / variance).sum(2).mean() / 2
+
+    def _repelled(self, outputs: Tensor) -> Tensor:
+        return outputs[:, :, 0]
 
 
 @dataclass(frozen=True)

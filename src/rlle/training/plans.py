@@ -10,6 +10,8 @@ from rlle.models.ensemble import Classifier
 from rlle.training.schedule import Schedule
 
 _WARM_UP = 0.1
+_MOMENTUM = 0.9
+_USUAL_DROPS = (0.5, 0.8)  # Epochs 25 and 40 of the paper's 50.
 
 
 @dataclass(frozen=True)
@@ -33,3 +35,17 @@ def joint_plan(classifier: Classifier, settings: FinetuneSettings, schedule: Sch
     ]
     optimizer = torch.optim.AdamW(groups, weight_decay=settings.weight_decay, fused=True)
     return Plan("Finetuning the backbone", optimizer, lambda step: schedule.rate(step, warm_up=_WARM_UP), True)
+
+
+def scratch_plan(classifier: Classifier, settings: FinetuneSettings, schedule: Schedule) -> Plan:
+    """Train everything at one rate, which falls to a tenth at each drop."""
+    assert settings.epochs
+    groups = [{"params": list(classifier.parameters()), "full_lr": settings.backbone_lr}]
+    optimizer: torch.optim.Optimizer
+    if settings.optimizer == "sgd":
+        optimizer = torch.optim.SGD(groups, momentum=_MOMENTUM, weight_decay=settings.scratch_decay, fused=True)
+    else:
+        optimizer = torch.optim.Adam(groups, weight_decay=settings.scratch_decay, fused=True)
+    shares = _USUAL_DROPS if settings.lr_drops is None else [epoch / settings.epochs for epoch in settings.lr_drops]
+    drops = [round(share * schedule.steps) for share in shares]
+    return Plan("Training the backbone", optimizer, lambda step: 0.1 ** sum(step >= drop for drop in drops), False)

@@ -27,8 +27,8 @@ class Snapshots:
     `identity` holds everything that decides the run's result. A snapshot of another run is refused.
     """
 
-    def __init__(self, output: Path, identity: dict[str, Any], *, resume: bool) -> None:
-        self.path = snapshot_path(output)
+    def __init__(self, path: Path, identity: dict[str, Any], *, resume: bool) -> None:
+        self.path = path
         self._identity = json.loads(json.dumps(identity))
         self._due = time.monotonic() + SAVE_EVERY_SECONDS
         self._resuming = resume and self.path.exists()
@@ -107,5 +107,5 @@ class Snapshots:
             )
 
 
-def snapshot_path(output: Path) -> Path:
-    return output.with_name(output.name + ".resume")
+def snapshot_path(output: Path, member: int) -> Path:
+    return output.with_name(f"{output.name}.resume{f'.{member + 1}' if member else ''}")

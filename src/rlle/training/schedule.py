@@ -6,6 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rlle.config import HEAD_BATCH_SIZE, LARGEST_HEAD_BATCH, FinetuneSettings
+from rlle.runtime.events import log
+
+_FEW_STEPS, _ENOUGH_STEPS = 300, 3000
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -43,6 +48,16 @@ class Schedule:
                 rows = np.concatenate([rows, starts[sources] + rng.integers(sizes[sources])])
             yield rows
 
+    def own_batches(self, heads: Sequence[int]) -> Iterator[np.ndarray]:
+        """Yield each step's training images for each of the numbered heads, [heads, batch], in orders of their own."""
+        generators = [np.random.default_rng([self.seed, head]) for head in heads]
+        waiting = np.empty((len(heads), 0), np.int64)
+        for _ in range(self.steps):
+            if waiting.shape[1] < self.labelled:
+                waiting = np.hstack([waiting, [rng.permutation(self.training_images) for rng in generators]])
+            rows, waiting = np.hsplit(waiting, [self.labelled])
+            yield rows
+
     def rate(self, step: int, *, warm_up: float = 0.0) -> float:
         """Return the share of the full learning rate: a linear rise, then a cosine down to zero."""
         rise = min(1.0, (step + 1) / max(1.0, warm_up * self.steps))
@@ -51,3 +66,26 @@ class Schedule:
 
 def steps_for(epochs: int, images: int, batch_size: int) -> int:
     return epochs * math.ceil(images / batch_size)
+
+
+def member_seed(seed: int, index: int) -> int:
+    """Members of different seeds' ensembles must differ too, so this is not seed + index."""
+    return int(np.random.SeedSequence([seed, index]).generate_state(1)[0]) if index else seed
+
+
+def head_schedule(settings: FinetuneSettings, images: int, repulsion_images: Sequence[int], seed: int) -> Schedule:
+    asked = settings.epochs if settings.mode == "heads" else None
+    epochs, batch_size = asked or settings.head_epochs, settings.head_batch_size or HEAD_BATCH_SIZE
+    # With many classes, updating the heads costs more than 32 images do. So with much data, the batches grow.
+    while (
+        not settings.head_batch_size
+        and batch_size < LARGEST_HEAD_BATCH
+        and steps_for(epochs, images, 2 * batch_size) >= max(settings.head_steps, _ENOUGH_STEPS)
+    ):
+        batch_size *= 2
+    steps = steps_for(epochs, images, batch_size)
+    if not asked:  # Small data needs a number of steps, not of epochs.
+        steps = max(steps, settings.head_steps)
+    elif steps < _FEW_STEPS:
+        log.warning("--epochs %d is only %d steps, too few to fit heads well. Leave it out.", asked, steps)
+    return Schedule(images, repulsion_images, batch_size, steps, seed)

@@ -32,17 +32,21 @@ def baseline_names(asked: str | Sequence[str], *, has_training_images: bool) -> 
 
 
 def fit_baselines(names: Sequence[str], checkpoint: Checkpoint, training: Features | None) -> dict[str, Scorer]:
-    """Fit on the heads' mean, which is one linear classifier. Without labels, its predictions stand in."""
-    heads = checkpoint.classifier.heads
-    weight, bias = (tensor.detach().cpu().double().mean(0) for tensor in (heads.weight, heads.bias))
-    features, labels = torch.empty(0, heads.features), torch.empty(0, dtype=torch.long)
-    if training is not None:
-        indices = class_indices(training.items, checkpoint.classifier.classes, "--train")
-        features = training.values
-        labels = torch.tensor(indices) if indices else checkpoint.predict(features).labels
-    reference, scorers = Reference(weight, bias, features, labels), {}
+    reference, scorers = reference_of(checkpoint, training), {}
     with progress("Fitting the baselines", len(names), "baselines") as advance:
         for name in names:
             scorers[name] = fit_baseline(name, reference)
             advance(1)
     return scorers
+
+
+def reference_of(checkpoint: Checkpoint, training: Features | None) -> Reference:
+    """Baselines see the heads' mean, which is one linear classifier. Without labels, its predictions stand in."""
+    heads = checkpoint.classifier.heads
+    weight, bias = (tensor.cpu().double() for tensor in heads.mean_layer())
+    features, labels = torch.empty(0, heads.features), torch.empty(0, dtype=torch.long)
+    if training is not None:
+        indices = class_indices(training.items, checkpoint.classifier.classes, "--train")
+        features = training.values
+        labels = torch.tensor(indices) if indices else checkpoint.predict(features).labels
+    return Reference(weight, bias, features, labels)

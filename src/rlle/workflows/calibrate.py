@@ -38,7 +38,7 @@ def calibrate(data: PathLike, **options: Unpack[CalibrateOptions]) -> Document:
     compute = choose_compute(settings)
     checkpoint = load_checkpoint(path)
     classifier = checkpoint.classifier
-    classifier.preprocessing = classifier.preprocessing.at_bit_depth(settings.bit_depth)
+    classifier.preprocessing = classifier.preprocessing.reading(settings.bit_depth, settings.resolution)
     items = without_labels(source) if settings.unlabelled else labelled_only(list(source), source.name)
     labelled = class_indices(items, classifier.classes, source.name) is not None
     _require_enough(len(items), source.name, settings)

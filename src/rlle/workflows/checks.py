@@ -19,7 +19,7 @@ def load_for_scoring(path: Path, settings: ScoreSettings, compute: Compute, *, g
     if settings.novelty:
         checkpoint = checkpoint.with_novelty(settings.novelty)
     classifier = checkpoint.classifier
-    classifier.preprocessing = classifier.preprocessing.at_bit_depth(settings.bit_depth)
+    classifier.preprocessing = classifier.preprocessing.reading(settings.bit_depth, settings.resolution)
     classifier.heads.to(compute.device)
     warn_of_limits(checkpoint, settings)
     return checkpoint

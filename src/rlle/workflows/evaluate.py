@@ -97,14 +97,14 @@ def evaluate(
     if settings.output:
         write_json(report, Path(settings.output))
     if (settings.html or settings.plots) and ranks().leads:
-        from rlle.reports import page  # matplotlib is slow to import.
+        from rlle.reports import figures, page  # matplotlib is slow to import.
 
         plots = page.plots_of(report, known, strange, unclear)
         if settings.html:
             html = page.render_page(report, plots, known, strange, checkpoint.classifier.preprocessing)
             page.write_page(html, Path(settings.html))
         if settings.plots:
-            page.write_plots(plots, Path(settings.plots))
+            figures.write_plots(plots, Path(settings.plots))
     return report
 
 

@@ -26,11 +26,9 @@ from rlle.reports.documents import (
 from rlle.runtime.device import Compute, choose_compute
 from rlle.runtime.events import log
 from rlle.runtime.files import check_outputs
-from rlle.runtime.ranks import ranks
-from rlle.training.resuming import snapshot_path
 from rlle.workflows.calibrate import calibrated, closing_report
 from rlle.workflows.checks import warn_of_limits
-from rlle.workflows.fitting import fit
+from rlle.workflows.fitting import Fitting
 from rlle.workflows.planning import DEFAULT_DATA, announce, decide_on_labels, merge_settings, resolve_settings
 from rlle.workflows.starting import starting_point
 from rlle.workflows.training_data import TrainingData, gather, list_images
@@ -51,42 +49,41 @@ def finetune(*, recipe: PathLike | None = None, **options: Unpack[FinetuneOption
     repulsion = {text: open_repulsion(text) for text in asked.repulsion or DEFAULT_REPULSION}
     images, val_images = list_images(source, asked)
     classes = decide_on_labels(asked, images, source.name)
-    settings = resolve_settings(asked, compute, unlabelled=classes is None)
+    settings = resolve_settings(asked, compute, images, unlabelled=classes is None)
     checkpoint = starting_point(settings, classes)
     announce(asked, settings)
 
     classifier = checkpoint.classifier
     samplers = [repulsion[text]() for text in settings.repulsion]
-    _settle_bit_depth(classifier, images, settings, compute)
+    _settle_reading(classifier, images, settings, compute)
     data = gather(images, val_images, samplers, classifier, settings, compute)
     _warn_of_leak(checkpoint, data, settings)
     if settings.repulsion_weight is None:
         settings = settings.model_copy(update={"repulsion_weight": 1 / len(data.training)})
 
-    landmarks, held_out = fit(checkpoint, data, settings, compute, output)
+    fitting = Fitting(checkpoint, data, settings, compute, output)
+    fitted = fitting.run()
     assert settings.novelty
-    checkpoint = replace(
-        checkpoint, novelty=settings.novelty, landmarks=landmarks, training=_training_record(source, data, settings)
-    )
+    checkpoint = replace(fitted.checkpoint, novelty=settings.novelty, training=_training_record(source, data, settings))
     targets = ScoreSettings()
-    checkpoint, sections = calibrated(checkpoint, held_out, settings.val or source.name, targets, compute)
+    checkpoint, sections = calibrated(checkpoint, fitted.held_out, settings.val or source.name, targets, compute)
     save_checkpoint(checkpoint, output)
-    if settings.mode == "joint" and ranks().leads:
-        snapshot_path(output).unlink(missing_ok=True)
+    fitting.discard_snapshots()
 
+    sections["training_seconds"] = {stage: round(seconds, 2) for stage, seconds in fitted.seconds.items()}
     warn_of_limits(checkpoint, targets)
     return closing_report(
         describe_run(checkpoint.metadata, output, compute), sections, data.unreadable, started, settings.report
     )
 
 
-def _settle_bit_depth(classifier: Classifier, images: list[Item], settings: FinetuneSettings, compute: Compute) -> None:
+def _settle_reading(classifier: Classifier, images: list[Item], settings: FinetuneSettings, compute: Compute) -> None:
     depth = settings.bit_depth or classifier.preprocessing.bit_depth
     if not depth and (depth := detect_bit_depth(images, compute.workers)):
         log.info(
             "The deep images hold %d-bit data, so %d is white. To overrule that, use --bit-depth.", depth, 2**depth - 1
         )
-    classifier.preprocessing = classifier.preprocessing.at_bit_depth(depth)
+    classifier.preprocessing = classifier.preprocessing.reading(depth, settings.resolution)
 
 
 def _training_record(source: Source, data: TrainingData, settings: FinetuneSettings) -> TrainingRecord:

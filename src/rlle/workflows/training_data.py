@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlle.config import DEFAULT_FALSE_ALARM, FinetuneSettings
 from rlle.core.calibration import images_for_false_alarm
 from rlle.core.copies import copy_groups
+from rlle.core.heads import Heads
 from rlle.data.items import Item, Unreadable, digest_of
 from rlle.data.labels import (
     canonical,
@@ -34,7 +35,7 @@ from rlle.workflows.starting import keep_classes
 
 _LARGEST_RAISED_HOLDOUT = 1 / 3
 # For a frozen backbone, whose one pass over the images is most of the run.
-_IMAGES_PER_MADE = 6
+_IMAGES_PER_MADE = 8
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def gather(
     """Compute every set's features. No image is in the calibration set and in another."""
     if val_images is not None:
         class_indices(val_images, classifier.classes, str(settings.val))
-    extractor = Extractor(classifier, compute)
+    extractor = _surveyor(classifier, compute) if settings.mode == "scratch" else Extractor(classifier, compute)
     everything = require_images(extractor.extract(images, "Training images"), str(settings.data))
     if lost := sorted(class_counts(images).keys() - class_counts(everything.items).keys()):
         keep_classes(classifier, training_classes(everything.items, f"Of what can be read, {settings.data}"))
@@ -98,6 +99,15 @@ def gather(
     return TrainingData(training, held_out, repulsion, list(extractor.unreadable))
 
 
+def _surveyor(classifier: Classifier, compute: Compute) -> Extractor:
+    """Find what is readable, at no cost: random weights have no features worth computing."""
+    heads, preprocessing = Heads(3, 1, 1, generator=torch.Generator()), classifier.preprocessing
+    mean_colour = Classifier(
+        nn.AdaptiveAvgPool2d(1), heads, classes=[], preprocessing=preprocessing, origin=classifier.origin
+    )
+    return Extractor(mean_colour, compute, cached=False)
+
+
 def _split(everything: Features, classifier: Classifier, settings: FinetuneSettings) -> tuple[Features, Features]:
     share = settings.holdout
     if "holdout" not in settings.model_fields_set:
@@ -105,8 +115,9 @@ def _split(everything: Features, classifier: Classifier, settings: FinetuneSetti
         enough = (images_for_false_alarm(DEFAULT_FALSE_ALARM) + 1) / len(everything)
         share = max(share, min(enough, _LARGEST_RAISED_HOLDOUT))
     labels = class_indices(everything.items, classifier.classes, str(settings.data)) or [0] * len(everything)
-    held = hold_out(_copies(everything, labels), labels, share, settings.seed)
-    by_file = hold_out(everything.digests, labels, share, settings.seed)
+    held = by_file = hold_out(everything.digests, labels, share, settings.seed)
+    if classifier.origin.architecture.library != "scratch":  # That was split before it had features, and stays so.
+        held = hold_out(_copies(everything, labels), labels, share, settings.seed)
     if held.sum() < by_file.sum() / 2:
         held = by_file
         log.warning(

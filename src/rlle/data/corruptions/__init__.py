@@ -14,7 +14,7 @@ from PIL import Image
 from rlle.data.corruptions import blur, digital, noise, weather
 from rlle.data.corruptions.filters import as_image, as_picture
 from rlle.data.items import Item, digest_of
-from rlle.data.pixels import Decoding
+from rlle.data.pixels import Decoding, shrunk
 
 # Part of each corrupted image's digest. Raise it when a corruption changes, or cached features go stale.
 _VERSION = 1
@@ -62,9 +62,7 @@ class CorruptedItem(Item):
     """A picture with a longer short side is shrunk to this first, or resizing would average its noise away."""
 
     def open(self, decoding: Decoding) -> Image.Image:
-        image = self.original.open(decoding)
-        if (shrink := self.side / min(image.size)) < 1:
-            image = image.resize((round(image.width * shrink), round(image.height * shrink)), Image.Resampling.BICUBIC)
+        image = shrunk(self.original.open(decoding), self.side)
         return corrupt(image, self.corruption, self.severity, np.random.default_rng(list(self.digest())))
 
     def digest(self) -> bytes:

@@ -8,6 +8,7 @@ import timm
 from rlle.errors import DownloadError, InputError, did_you_mean
 from rlle.models.backbones import google_vit, timm_family, torchvision_family
 from rlle.models.backbones.base import Pretrained, Request
+from rlle.models.small_networks import NETWORKS
 from rlle.runtime.downloads import UnavailableError, impatient
 from rlle.runtime.events import log
 
@@ -51,6 +52,8 @@ _COPY_TAGS = {"IMAGENET1K_V1": "tv_in1k", "IMAGENET1K_V2": "tv2_in1k"}
 def load(request: Request) -> Pretrained:
     name = request.name
     if name not in torchvision_family.names():
+        if name in NETWORKS:
+            raise InputError(f"{name} has no pretrained weights. Train it with `rlle finetune --mode scratch`.")
         if not timm.is_model(name):
             hint = did_you_mean(name, [*torchvision_family.names(), *timm_family.names()])
             raise InputError(f"No backbone is called '{name}'.{hint or ' Try resnet18 or vit_b_16.'}")

@@ -1,4 +1,4 @@
-"""`evaluate`'s report as one HTML page that needs no other file, and its plots as files."""
+"""`evaluate`'s report as one HTML page that needs no other file."""
 
 import base64
 from collections.abc import Mapping
@@ -9,14 +9,13 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from rlle.data.preprocessing import Preprocessing
 from rlle.reports.documents import Document
 from rlle.reports.evaluation import Judged
+from rlle.reports.figures import Plot
 from rlle.reports.formats import printable
 from rlle.reports.page.galleries import galleries
-from rlle.reports.page.plots import Plot, plots_of
+from rlle.reports.page.plots import plots_of
 from rlle.runtime.files import write_output
 
-__all__ = ["plots_of", "render_page", "write_page", "write_plots"]
-
-PLOT_FORMATS = ("png", "svg")
+__all__ = ["plots_of", "render_page", "write_page"]
 
 
 def render_page(
@@ -39,12 +38,6 @@ def render_page(
 
 def write_page(page: str, path: Path) -> None:
     write_output(path, page.encode(errors="backslashreplace"))
-
-
-def write_plots(plots: list[Plot], folder: Path) -> None:
-    for plot in plots:
-        for kind in PLOT_FORMATS:
-            write_output(folder / f"{plot.name}.{kind}", plot.save(kind))
 
 
 def _percent(share: float | None) -> str:

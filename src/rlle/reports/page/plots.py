@@ -1,56 +1,24 @@
-"""The report's plots. They are drawn without pyplot, so no window opens and the caller's settings stay."""
+"""The report's plots."""
 
-import io
 import math
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from sklearn.metrics import roc_curve
 from torch import Tensor
 
 from rlle.core.metrics import accuracy_when_rejecting, reliability
 from rlle.reports.documents import Document
 from rlle.reports.evaluation import Judged
+from rlle.reports.figures import BLUE, GREY, OTHER_COLOURS, Plot
 from rlle.reports.formats import printable
 
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
-_KNOWN, _GUIDE = "#0072b2", "#777777"
-_OTHERS = ("#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
-_STYLE: dict[Any, Any] = {
-    "font.size": 10,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "legend.frameon": False,
-    "legend.markerscale": 2,
-    "text.parse_math": False,  # A class or a set may have a dollar sign in its name.
-    "svg.hashsalt": "rlle",
-}
 _MOST_POINTS, _LONGEST_NAME = 1000, 24
 _LEAST_NATS = 1e-12
-
-
-@dataclass(frozen=True)
-class Plot:
-    name: str
-    title: str
-    explanation: str
-    draw: Callable[[Axes], None]
-
-    def save(self, kind: str) -> bytes:
-        file = io.BytesIO()
-        with mpl.rc_context(mpl.rcParamsDefault | _STYLE), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph .* missing")
-            figure = Figure((4.8, 3.6), layout="constrained")
-            self.draw(figure.add_subplot())
-            figure.savefig(file, format=kind, dpi=200, metadata={"Date": None} if kind == "svg" else None)
-        return file.getvalue()
 
 
 @dataclass(frozen=True)
@@ -63,8 +31,10 @@ class _Series:
 def plots_of(report: Document, known: Judged, others: Mapping[str, Judged], ambiguous: Judged | None) -> list[Plot]:
     """Return every plot that the report has the data for."""
     named = [*others.items(), *([("ambiguous", ambiguous)] if ambiguous else [])]
-    series = [_Series("test images", _KNOWN, known)]
-    series += [_Series(_short(name), _OTHERS[n % len(_OTHERS)], images) for n, (name, images) in enumerate(named)]
+    series = [_Series("test images", BLUE, known)]
+    series += [
+        _Series(_short(name), OTHER_COLOURS[n % len(OTHER_COLOURS)], images) for n, (name, images) in enumerate(named)
+    ]
     return list(_plots(report, series, series[1 : len(others) + 1]))
 
 
@@ -123,7 +93,7 @@ def _histograms(series: list[_Series], threshold: float | None, novelty: str, ax
         axes.stairs(shares, bins, fill=True, color=each.colour, alpha=0.25)
         handles.append(axes.stairs(shares, bins, color=each.colour, linewidth=1.5))
     if threshold is not None:
-        axes.axvline(float(scale(np.array(threshold))), color=_GUIDE, linestyle="--")
+        axes.axvline(float(scale(np.array(threshold))), color=GREY, linestyle="--")
     axes.set(xlabel="novelty" if novelty == "fused" else "novelty (log10)", ylabel="share of the set")
     axes.yaxis.set_major_formatter(_percent)
     _legend(axes, handles, [each.name for each in series])
@@ -153,17 +123,17 @@ def _uncertainties(series: list[_Series], axes: Axes) -> None:
 
 def _reliability(confidence: Tensor, correct: Tensor, axes: Axes) -> None:
     confidences, accuracies, counts = reliability(confidence, correct)
-    axes.plot(confidences, accuracies, color=_KNOWN, alpha=0.3)
-    axes.scatter(confidences, accuracies, s=8 + 250 * (counts / counts.sum()).sqrt(), color=_KNOWN, clip_on=False)
+    axes.plot(confidences, accuracies, color=BLUE, alpha=0.3)
+    axes.scatter(confidences, accuracies, s=8 + 250 * (counts / counts.sum()).sqrt(), color=BLUE, clip_on=False)
     _unit_square(axes, "confidence", "accuracy")
 
 
 def _rejection(known: Judged, correct: Tensor, axes: Axes) -> None:
     rejected = np.arange(len(correct)) / len(correct)
     handles = [
-        *axes.plot(rejected, accuracy_when_rejecting(-known.confidence, correct), color=_KNOWN),
-        *axes.plot(rejected, accuracy_when_rejecting(known.prediction.novelty, correct), color=_OTHERS[0]),
-        *axes.plot(rejected, accuracy_when_rejecting(~correct, correct), color=_GUIDE, linestyle=":"),
+        *axes.plot(rejected, accuracy_when_rejecting(-known.confidence, correct), color=BLUE),
+        *axes.plot(rejected, accuracy_when_rejecting(known.prediction.novelty, correct), color=OTHER_COLOURS[0]),
+        *axes.plot(rejected, accuracy_when_rejecting(~correct, correct), color=GREY, linestyle=":"),
     ]
     axes.set(xlabel="share set aside", ylabel="accuracy on the rest")
     for axis in (axes.xaxis, axes.yaxis):
@@ -174,14 +144,14 @@ def _rejection(known: Judged, correct: Tensor, axes: Axes) -> None:
 def _by_severity(shift: Document, key: str, title: str, axes: Axes) -> None:
     clean = shift["by_severity"]["0"][key]
     for row in shift["by_corruption"].values():
-        axes.plot([clean, *(cell[key] for cell in row.values())], color=_GUIDE, alpha=0.35, linewidth=0.8)
-    axes.plot([cell[key] for cell in shift["by_severity"].values()], "o-", color=_KNOWN, linewidth=2.5)
+        axes.plot([clean, *(cell[key] for cell in row.values())], color=GREY, alpha=0.35, linewidth=0.8)
+    axes.plot([cell[key] for cell in shift["by_severity"].values()], "o-", color=BLUE, linewidth=2.5)
     axes.set(xlabel="severity (0 is the clean images)", ylabel=title, ylim=(0, None))
     axes.yaxis.set_major_formatter(_percent)
 
 
 def _unit_square(axes: Axes, across: str, up: str) -> None:
-    axes.plot([0, 1], [0, 1], color=_GUIDE, linestyle=":", zorder=0)
+    axes.plot([0, 1], [0, 1], color=GREY, linestyle=":", zorder=0)
     axes.set(xlabel=across, ylabel=up, xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(_percent)

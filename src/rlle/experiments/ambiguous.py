@@ -1,0 +1,80 @@
+"""A stand-in for Ambiguous-MNIST: digits that a small VAE decodes from midway between two classes.
+
+They are model-labelled: each label is that of a real digit nearby in the VAE's latent space.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlle.data.items import ArrayItem, Item, digest_of
+from rlle.data.pixels import Decoding
+from rlle.errors import InputError
+from rlle.models.small_networks import perceptron
+from rlle.runtime.events import progress
+from rlle.training.descent import Descent
+from rlle.training.schedule import Schedule, steps_for
+
+_SIDE, _HIDDEN, _LATENT = 28, 256, 10
+_EPOCHS, _BATCH_SIZE, _MOST_STEPS = 30, 128, 3000
+_NEIGHBOURS = 20
+_CANDIDATES_PER_IMAGE = 4
+
+
+class Blender:
+    def __init__(self, digits: Sequence[Item]) -> None:
+        pixels, self._labels = _grey(digits), [item.label for item in digits]
+        schedule = Schedule(
+            len(pixels), [], _BATCH_SIZE, min(_MOST_STEPS, steps_for(_EPOCHS, len(pixels), _BATCH_SIZE)), 0
+        )
+        with torch.random.fork_rng(devices=[]), progress("Learning to draw digits", schedule.steps, "steps") as advance:
+            torch.default_generator.manual_seed(0)
+            self._encoder = nn.Sequential(*perceptron([_SIDE**2, _HIDDEN]), nn.Linear(_HIDDEN, 2 * _LATENT))
+            self._decoder = nn.Sequential(*perceptron([_LATENT, _HIDDEN, _HIDDEN]), nn.Linear(_HIDDEN, _SIDE**2))
+            parameters = [*self._encoder.parameters(), *self._decoder.parameters()]
+            Descent(schedule, 3e-3, 0.0).run(parameters, lambda rows: self._loss(pixels[rows]), advance)
+        self._codes = self._encode(pixels)
+
+    @torch.no_grad()
+    def between(self, digits: Sequence[Item], name: str, count: int, repeats: int) -> list[Item]:
+        """Of several times as many midpoints, keep those whose neighbours are most evenly split between two classes."""
+        rng, codes = np.random.default_rng(list(digest_of(name))), self._encode(_grey(digits))
+        labels = np.array([str(item.label) for item in digits])
+        first, second = rng.integers(len(digits), size=(2, 2 * _CANDIDATES_PER_IMAGE * count))
+        mixed = np.flatnonzero(labels[first] != labels[second])[: _CANDIDATES_PER_IMAGE * count]
+        if not len(mixed):
+            raise InputError(f"data.{name} is decoded between classes, so it needs images of two or more.")
+        midpoints = (codes[first[mixed]] + codes[second[mixed]]) / 2
+        near = min(_NEIGHBOURS, len(self._codes))
+        neighbours = torch.cat(
+            [torch.cdist(part, self._codes).topk(near, largest=False).indices for part in midpoints.split(512)]
+        )
+        classes = torch.from_numpy(np.unique(list(map(str, self._labels)), return_inverse=True)[1])
+        runner_up = nn.functional.one_hot(classes[neighbours]).sum(1).topk(2).values[:, 1]
+        chosen = runner_up.argsort(descending=True, stable=True)[:count].sort().values
+        pictures = (255 * self._decoder(midpoints[chosen]).sigmoid()).round().byte().view(-1, _SIDE, _SIDE).numpy()
+        return [
+            ArrayItem(f"{name}#{number}/{turn}", self._labels[rng.choice(rows)], picture)
+            for number, (picture, rows) in enumerate(zip(pictures, neighbours[chosen].numpy(), strict=True))
+            for turn in range(repeats)
+        ]
+
+    def _loss(self, pixels: Tensor) -> Tensor:
+        mean, log_variance = self._encoder(pixels).chunk(2, dim=1)
+        drawn = self._decoder(mean + torch.randn_like(mean) * (log_variance / 2).exp())
+        misfit = nn.functional.binary_cross_entropy_with_logits(drawn, pixels, reduction="sum")
+        divergence: Tensor = (mean.square() + log_variance.exp() - 1 - log_variance).sum() / 2
+        return (misfit + divergence) / len(pixels)
+
+    @torch.no_grad()
+    def _encode(self, pixels: Tensor) -> Tensor:
+        codes: Tensor = self._encoder(pixels)[:, :_LATENT]
+        return codes
+
+
+def _grey(items: Sequence[Item]) -> Tensor:
+    """Return [images, pixels] in 0..1."""
+    pictures = [np.asarray(item.open(Decoding()).convert("L").resize((_SIDE, _SIDE))) for item in items]
+    return torch.from_numpy(np.stack(pictures)).flatten(1) / 255

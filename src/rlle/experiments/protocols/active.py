@@ -1,0 +1,123 @@
+"""Active learning: label the pool's most uncertain images, train again from scratch, and repeat."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from itertools import product
+from statistics import fmean
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field
+
+from rlle.config import Count
+from rlle.core.baselines import BASELINES
+from rlle.data.items import Item
+from rlle.errors import InputError
+from rlle.experiments.bench import Bench, Outcome, Record
+from rlle.experiments.recipe import Finetuning, Part, Recipe, repulsion_of
+from rlle.models.feature_cache import temporary_cache
+from rlle.reports.documents import Document
+from rlle.reports.figures import Plot, draw_curves
+from rlle.workflows.baselines import fit_baselines
+
+_TABLE, _SETS = "acquisition", ("first", "clean", "ambiguous", "val", "test")
+
+
+class Strategy(Part):
+    score: Literal[("random", "epistemic", "total", "novelty", *BASELINES)]  # type: ignore[valid-type]
+    finetune: Finetuning = {}
+
+
+class ActiveLearning(Recipe):
+    """It reads the sets `first`, `clean`, `ambiguous`, `val` and `test`. The pool is `clean` and `ambiguous`."""
+
+    finetune: Finetuning = {}
+    first_labels: Count
+    per_round: Count
+    rounds: Count
+    strategies: Annotated[dict[str, Strategy], Field(min_length=1)]
+
+    def data_in_use(self) -> list[str]:
+        settings = [self.finetune, *(strategy.finetune for strategy in self.strategies.values())]
+        return [*_SETS, *repulsion_of(*settings)]
+
+
+def run(recipe: ActiveLearning, bench: Bench) -> Outcome:
+    outcome = Outcome(captions={_TABLE: f"After {recipe.first_labels + recipe.rounds * recipe.per_round} labels."})
+    accuracies, shares = defaultdict(list), defaultdict(list)
+    for seed, (name, strategy) in product(range(recipe.seeds), recipe.strategies.items()):
+        settings, rounds = recipe.finetune | strategy.finetune | {"seed": seed}, list[Document]()
+        for number in range(recipe.rounds + 1):
+            taken = [row for earlier in rounds for row in earlier["picked"]]
+            plan = {"settings": settings, "score": strategy.score, "taken": taken}
+            inputs = bench.inputs(
+                [*_SETS, *repulsion_of(settings)], **plan, first=recipe.first_labels, step=recipe.per_round
+            )
+            title = f"{name}, seed {seed}, round {number}"
+            rounds.append(bench.cell(title, inputs, partial(_round, bench, recipe, title, inputs, **plan)))
+        accuracy = [each["accuracy"] for each in rounds]
+        picked = np.cumsum([each["ambiguous"] for each in rounds[:-1]])
+        accuracies[name].append(accuracy)
+        shares[name].append([0, *picked.tolist()])
+        share = int(picked[-1]) / (recipe.rounds * recipe.per_round)
+        metrics = {"accuracy": accuracy[-1], "mean_accuracy": fmean(accuracy), "ambiguous_share": share}
+        outcome.records.append(Record(_TABLE, name, seed, metrics))
+    labels = [recipe.first_labels + number * recipe.per_round for number in range(recipe.rounds + 1)]
+    outcome.curves = {"labels": labels, "accuracy": dict(accuracies), "ambiguous_picked": dict(shares)}
+    explanation = "Means over the seeds, with their deviation."
+    outcome.plots = [Plot("acquisition", "Learning curves", explanation, partial(_draw, outcome.curves), (1, 2))]
+    return outcome
+
+
+def _round(
+    bench: Bench,
+    recipe: ActiveLearning,
+    title: str,
+    inputs: Document,
+    settings: dict[str, Any],
+    score: str,
+    taken: list[int],
+) -> Document:
+    pool, seed = [*bench.images["clean"], *bench.images["ambiguous"]], settings["seed"]
+    if len(pool) < (recipe.rounds + 1) * recipe.per_round:
+        raise InputError(f"The pool has {len(pool)} images, too few for {recipe.rounds} rounds. Lower rounds.")
+    labelled = [*_balanced(bench.images["first"], recipe.first_labels, seed), *(pool[row] for row in taken)]
+    with temporary_cache():
+        model = bench.finetune(title, inputs, labelled, settings, val="val").path
+        checkpoint, judge = bench.judge(model)
+        correct = judge.judge(judge.features(bench.images["test"], "test", None), "test").correct
+        if score == "random":
+            scores = np.random.default_rng([seed, len(taken)]).random(len(pool))
+        else:
+            baselines = [score] if score in BASELINES else []
+            scorers = fit_baselines(baselines, checkpoint, judge.features(labelled, "first", None))
+            judged = judge.judge(judge.features(pool, "The pool", None), "The pool", scorers)
+            readable, scores = {id(item): row for row, item in enumerate(pool)}, np.full(len(pool), -np.inf)
+            scores[[readable[id(item)] for item in judged.items]] = judged.scores[score].numpy()
+    model.unlink()
+    if correct is None:
+        raise InputError("data.test has no labels, so there is no accuracy to follow. Name labelled images.")
+    scores[taken] = -np.inf
+    picked = np.argsort(-scores, kind="stable")[: recipe.per_round]
+    ambiguous = int((picked >= len(bench.images["clean"])).sum())
+    return {"accuracy": correct.double().mean().item(), "picked": picked.tolist(), "ambiguous": ambiguous}
+
+
+def _balanced(items: Sequence[Item], count: int, seed: int) -> list[Item]:
+    """Draw `count` images, the classes taking turns."""
+    turns: dict[str | None, int] = defaultdict(int)
+    ranked = []
+    for row in np.random.default_rng(seed).permutation(len(items)):
+        turns[items[row].label] += 1
+        ranked.append((turns[items[row].label], items[row]))
+    return [item for _, item in sorted(ranked, key=lambda entry: entry[0])[:count]]
+
+
+def _draw(curves: Document, grid: np.ndarray) -> None:
+    left, right = grid[0]
+    draw_curves(left, curves["labels"], {name: 100 * np.array(seeds) for name, seeds in curves["accuracy"].items()})
+    draw_curves(right, curves["labels"], curves["ambiguous_picked"])
+    left.set(xlabel="Labels", ylabel="Test accuracy %")
+    right.set(xlabel="Labels", ylabel="Ambiguous images picked so far")
+    right.legend()

@@ -1,0 +1,126 @@
+"""The paper's metrics for one model on one task. NLL and ECE are at temperature 1."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from statistics import fmean
+
+from torch import Tensor
+
+from rlle.config import Count
+from rlle.core.baselines.laplace import LastLayerLaplace
+from rlle.core.metrics import classification_metrics, detection_metrics
+from rlle.data.corruptions import SEVERITIES
+from rlle.data.corruptions.sets import CorruptedSets, made_from, read_published
+from rlle.data.items import Item
+from rlle.data.labels import without_labels
+from rlle.experiments.bench import Bench
+from rlle.experiments.recipe import Finetuning, Part
+from rlle.models.checkpoint import Checkpoint
+from rlle.reports.evaluation import Judged
+from rlle.runtime.events import progress
+from rlle.workflows.baselines import fit_baselines, reference_of
+from rlle.workflows.training_data import labels_of
+
+GENERATED = "generated"
+_OWN = ""  # The model's row, among those of its baselines.
+
+# Each row's metrics.
+Rows = dict[str, dict[str, float]]
+
+
+class Task(Part):
+    """The sets that a model learns from and is measured on, by their names in `data`."""
+
+    train: str
+    test: str
+    ood: tuple[str, ...] = ()
+    near: str | None = None
+    clear: str | None = None
+    """What the OOD sets are told from, if not `test`."""
+    ambiguous: str | None = None
+    corrupted: str | None = None
+    """As for `evaluate --corrupted`, or `generated`."""
+    corruption_images: Count | None = None
+    finetune: Finetuning = {}
+
+    @property
+    def data(self) -> list[str]:
+        return [name for name in (self.train, self.test, *self.ood, self.near, self.clear, self.ambiguous) if name]
+
+
+def measure(bench: Bench, model: Path, task: Task, baselines: Sequence[str]) -> Rows:
+    checkpoint, judge = bench.judge(model)
+    training = judge.features(bench.images[task.train], task.train, "Training images") if baselines else None
+    scorers, rows = fit_baselines(baselines, checkpoint, training), defaultdict[str, dict[str, float]](dict)
+    predictives: dict[str, Callable[[Tensor], Tensor]] = {_OWN: lambda features: checkpoint.predict(features).log_probs}
+    if "laplace" in baselines:
+        posterior = LastLayerLaplace(reference_of(checkpoint, training))
+        predictives["laplace"] = lambda features: posterior.predict(features.double())[0].clamp_min(1e-300).log()
+
+    def quality(items: Sequence[Item], title: str | None) -> Rows:
+        features = judge.features(items, task.test, title)
+        labels = labels_of(features, checkpoint.classifier)
+        if labels is None:
+            return {}
+        figures = {
+            row: classification_metrics(predict(features.values), labels) for row, predict in predictives.items()
+        }
+        return {row: {key: each[key] for key in ("accuracy", "nll", "ece")} for row, each in figures.items()}
+
+    def judged(name: str) -> Judged:
+        return judge.judge(judge.features(without_labels(bench.images[name]), name, name), name, scorers)
+
+    parts = [quality(bench.images[task.test], task.test)]
+    if task.ood or task.near:
+        strange, known = {name: judged(name) for name in task.ood}, judged(task.clear or task.test)
+        parts.append(_detection(checkpoint, known, strange, ""))
+        if task.ambiguous:
+            parts.append(_detection(checkpoint, judged(task.ambiguous), strange, "ambiguous_"))
+        if task.near:
+            parts.append(_detection(checkpoint, known, {task.near: judged(task.near)}, "near_"))
+    if task.corrupted:
+        parts.append(_under_corruption(_corrupted_sets(bench, task, checkpoint), quality))
+    for part in parts:
+        for row, metrics in part.items():
+            rows[row] |= metrics
+    return rows
+
+
+def _detection(checkpoint: Checkpoint, known: Judged, strange: dict[str, Judged], prefix: str) -> Rows:
+    """Average over the OOD sets. As in the paper, an ensemble's score is its mutual information."""
+    rows: Rows = defaultdict(dict)
+    own = {"epistemic": (_OWN, prefix)} if checkpoint.classifier.heads.count > 1 else {}
+    places = own | {"novelty": (_OWN, f"{prefix}novelty_")} | {name: (name, prefix) for name in known.baselines}
+    for score, (row, start) in places.items() if strange else ():
+        by_set = {name: detection_metrics(known.scores[score], each.scores[score]) for name, each in strange.items()}
+        for key, metric in (("auroc", "auroc"), ("aupr", "aupr_out")):
+            rows[row][start + key] = fmean(figures[metric] for figures in by_set.values())
+        rows[row] |= {f"{start}auroc.{name}": figures["auroc"] for name, figures in by_set.items()}
+    return rows
+
+
+def _corrupted_sets(bench: Bench, task: Task, checkpoint: Checkpoint) -> CorruptedSets:
+    clean, classifier = bench.images[task.test], checkpoint.classifier
+    if task.corrupted == GENERATED:
+        side = classifier.preprocessing.resolution or classifier.preprocessing.short_side
+        return made_from(clean, task.test, limit=task.corruption_images or len(clean), side=side)
+    return read_published(str(task.corrupted), classifier.classes, clean, limit=task.corruption_images)
+
+
+def _under_corruption(sets: CorruptedSets, quality: Callable[[Sequence[Item], None], Rows]) -> Rows:
+    """Average over the corruptions, by severity and in all. Severity 0 is the same number of clean images."""
+    cells = {0: [quality(sets.clean, None)]}
+    with progress("Corrupted images", len(SEVERITIES) * len(sets.corruptions), "sets") as advance:
+        for severity in SEVERITIES:
+            cells[severity] = []
+            for name in sets.corruptions:
+                cells[severity].append(quality(sets.items(name, severity), None))
+                advance(1)
+    rows: Rows = defaultdict(dict)
+    for row, metrics in cells[0][0].items():
+        for key in metrics:
+            means = {severity: fmean(cell[row][key] for cell in group) for severity, group in cells.items()}
+            rows[row] |= {f"{key}.{severity}": mean for severity, mean in means.items()}
+            rows[row][f"corrupted_{key}"] = fmean(means[severity] for severity in SEVERITIES)
+    return rows

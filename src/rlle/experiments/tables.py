@@ -1,0 +1,172 @@
+"""From records to means over the seeds, checked claims, and Markdown."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
+from statistics import fmean, stdev
+from typing import NamedTuple
+
+from rlle.experiments.bench import Outcome
+from rlle.experiments.recipe import FULL, Claim, Recipe
+from rlle.reports.documents import Document
+from rlle.reports.figures import Plot
+
+
+class Column(NamedTuple):
+    title: str
+    scale: float = 100
+    digits: int = 2
+
+
+# The metrics that tables show, in order. The JSON has more.
+COLUMNS = {
+    "members": Column("Members", 1, 0),
+    "per_network": Column("Per network", 1, 1),
+    "seconds": Column("Seconds", 1, 1),
+    "accuracy": Column("Accuracy %"),
+    "nll": Column("NLL", 1, 4),
+    "ece": Column("ECE %"),
+    "auroc": Column("AUROC %"),
+    "aupr": Column("AUPR %"),
+    "ambiguous_auroc": Column("Ambiguous: AUROC %"),
+    "ambiguous_aupr": Column("Ambiguous: AUPR %"),
+    "near_auroc": Column("Near: AUROC %"),
+    "novelty_auroc": Column("`novelty`: AUROC %"),
+    "corrupted_nll": Column("Corrupted: NLL", 1, 4),
+    "corrupted_ece": Column("Corrupted: ECE %"),
+    "mean_accuracy": Column("Mean accuracy %"),
+    "ambiguous_share": Column("Ambiguous picks %", 100, 1),
+    "known_mi": Column("Mean MI, test", 1, 4),
+    "strange_mi": Column("Mean MI, OOD", 1, 4),
+    "error": Column("Error on the data", 1, 3),
+    "spread_on_data": Column("Spread on the data", 1, 3),
+    "spread_away": Column("Spread away", 1, 3),
+    "spread_ratio": Column("Ratio", 1, 1),
+    "parameters": Column("One network, millions", 1e-6),
+    "ensemble_parameters": Column("Five networks", 1e-6),
+    "head_parameters": Column("Ten heads", 1e-6, 3),
+}
+
+
+def summarise(outcome: Outcome, recipe: Recipe) -> dict[str, Document]:
+    """Return each table's rows, with each metric's mean and sample deviation over the seeds."""
+    values: dict[str, dict[str, dict[str, list[float]]]] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
+    for record in outcome.records:
+        for metric, value in record.metrics.items():
+            values[record.table][record.row][metric].append(value)
+
+    def figure(table: str, row: str, metric: str, seeds: list[float]) -> Document:
+        deviation = stdev(seeds) if len(seeds) > 1 else None
+        return {
+            "mean": fmean(seeds),
+            "deviation": deviation,
+            "seeds": seeds,
+            "published": _published(recipe, table, row, metric),
+        }
+
+    return {
+        table: {
+            "caption": outcome.captions.get(table, ""),
+            "rows": {
+                row: {metric: figure(table, row, metric, seeds) for metric, seeds in metrics.items()}
+                for row, metrics in rows.items()
+            },
+        }
+        for table, rows in values.items()
+    }
+
+
+def _published(recipe: Recipe, table: str, row: str, metric: str) -> float | None:
+    source = recipe.published.get(table)
+    printed = dict(zip(source.columns, source.rows.get(row, ()), strict=False)).get(metric) if source else None
+    return None if printed is None else round(printed / COLUMNS.get(metric, Column("", 1)).scale, 8)
+
+
+def check_claims(claims: Iterable[Claim], tables: Mapping[str, Document]) -> Iterator[Document]:
+    """Judge each claim in every table that has its rows. One that no table can judge has `holds` null."""
+    for claim in claims:
+        judged = False
+        for name, table in tables.items():
+            try:
+                means = [
+                    table["rows"][each][claim.metric]["mean"] if isinstance(each, str) else each for each in claim.order
+                ]
+            except KeyError:
+                continue
+            judged, holds = True, all(first - second > claim.by for first, second in pairwise(means))
+            yield {"text": claim.text, "table": name, "metric": claim.metric, "values": means, "holds": holds}
+        if not judged:
+            yield {"text": claim.text, "table": None, "metric": claim.metric, "values": [], "holds": None}
+
+
+def to_markdown(report: Document, plots: Sequence[Plot]) -> str:
+    size = (
+        "at full size"
+        if report["preset"] == FULL
+        else f"with the preset `{report['preset']}`, not the published protocol"
+    )
+    changes = f" Changed: {', '.join(f'`{each}`' for each in report['overrides'])}." if report["overrides"] else ""
+    seeds = report["recipe"]["seeds"]
+    lines = [f"# {report['recipe']['title']}", "", f"{report['recipe']['source']} Run {size}.{changes}".strip()]
+    lines.append(
+        ("One seed." if seeds == 1 else f"Mean ± deviation over {seeds} seeds.")
+        + (
+            " Published figures are in brackets."
+            if report["recipe"]["published"].keys() & report["tables"].keys()
+            else ""
+        )
+    )
+    if remarks := [*_stand_ins(report["data"]), *report["recipe"]["notes"]]:
+        lines += ["", *(f"- {remark}" for remark in remarks)]
+    for name, table in report["tables"].items():
+        lines += ["", f"## {name}", "", *([table["caption"], ""] if table["caption"] else []), *_table(table["rows"])]
+    if report["claims"]:
+        lines += ["", "## Claims", "", *map(_claim, report["claims"])]
+    for plot in plots:
+        lines += ["", f"## {plot.title}", "", plot.explanation, "", f"![{plot.title}]({plot.name}.png)"]
+    if report["data"]:
+        lines += ["", "## Data", "", *(f"- {name}: {_origin(data)}" for name, data in report["data"].items())]
+    return "\n".join(lines) + "\n"
+
+
+def _stand_ins(data: Mapping[str, Document]) -> list[str]:
+    return [
+        f"**Stand-in:** {name} takes the place of {each['stand_in_for']}."
+        for name, each in data.items()
+        if "stand_in_for" in each
+    ]
+
+
+def _origin(data: Document) -> str:
+    if "between" in data:
+        return f"{data['limit']:,} model-labelled images that a VAE decoded between pairs of {data['between']}"
+    whole = f"`{data['source']}`" if "source" in data else " and ".join(data["join"])
+    return f"up to {data['limit']:,} images of {whole}" if "limit" in data else whole
+
+
+def _table(rows: Mapping[str, Document]) -> list[str]:
+    shown = [metric for metric in COLUMNS if any(metric in row for row in rows.values())]
+    lines = [["", *(COLUMNS[metric].title for metric in shown)], ["---"] * (1 + len(shown))]
+    lines += [
+        [name, *(_cell(row[metric], metric) if metric in row else "" for metric in shown)] for name, row in rows.items()
+    ]
+    return [f"| {' | '.join(cells)} |" for cells in lines]
+
+
+def _cell(figure: Document, metric: str) -> str:
+    text = _number(figure["mean"], metric)
+    if figure["deviation"] is not None:
+        text += f" ± {_number(figure['deviation'], metric)}"
+    return text if figure["published"] is None else f"{text} ({_number(figure['published'], metric)})"
+
+
+def _number(value: float, metric: str) -> str:
+    column = COLUMNS.get(metric, Column("", 1, 4))
+    return f"{value * column.scale:,.{column.digits}f}"
+
+
+def _claim(claim: Document) -> str:
+    if claim["holds"] is None:
+        return f"- Not measured: {claim['text']}."
+    values = ", ".join(_number(value, claim["metric"]) for value in claim["values"])
+    return f"- {'Holds' if claim['holds'] else '**Does not hold**'} in {claim['table']}: {claim['text']} ({values})."

@@ -1,0 +1,66 @@
+"""Figures as files. They are drawn without pyplot, so no window opens and the caller's settings stay."""
+
+import io
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
+
+from rlle.runtime.files import write_output
+
+PLOT_FORMATS = ("png", "svg")
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+BLUE, GREY = "#0072b2", "#777777"
+OTHER_COLOURS = ("#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+_STYLE: dict[Any, Any] = {
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "legend.markerscale": 2,
+    "text.parse_math": False,  # A class or a set may have a dollar sign in its name.
+    "svg.hashsalt": "rlle",
+}
+
+
+@dataclass(frozen=True)
+class Plot:
+    name: str
+    title: str
+    explanation: str
+    draw: Callable[[Any], None]
+    """Gets the `Axes`, or with a `grid` of rows and columns, an array of them."""
+    grid: tuple[int, int] | None = None
+
+    def save(self, kind: str) -> bytes:
+        file = io.BytesIO()
+        with mpl.rc_context(mpl.rcParamsDefault | _STYLE), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")
+            rows, columns = self.grid or (1, 1)
+            figure = Figure((4.8 * columns, 3.6 * rows), layout="constrained")
+            self.draw(figure.subplots(rows, columns, squeeze=not self.grid))
+            figure.savefig(file, format=kind, dpi=200, metadata={"Date": None} if kind == "svg" else None)
+        return file.getvalue()
+
+
+def write_plots(plots: Iterable[Plot], folder: Path) -> None:
+    for plot in plots:
+        for kind in PLOT_FORMATS:
+            write_output(folder / f"{plot.name}.{kind}", plot.save(kind))
+
+
+def draw_curves(axes: Axes, across: Sequence[float], curves: Mapping[str, ArrayLike]) -> None:
+    """Draw each named [seeds, points] as its mean, with a band of one deviation."""
+    for (name, seeds), colour, dashes in zip(curves.items(), cycle((BLUE, *OTHER_COLOURS)), cycle(("-", "--", "-."))):
+        values = np.asarray(seeds, float)
+        mean, deviation = values.mean(0), values.std(0, ddof=int(len(values) > 1))
+        axes.plot(across, mean, dashes, color=colour, label=name)
+        axes.fill_between(across, mean - deviation, mean + deviation, color=colour, alpha=0.12, linewidth=0)

@@ -1,0 +1,282 @@
+"""Every shipped recipe, on a few made-up images."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import TINY, ok, run
+from PIL import Image
+
+import rlle
+from rlle.experiments.bench import Bench, Outcome, Record
+from rlle.experiments.protocols import budget, protocol_of
+from rlle.experiments.recipe import Claim, Recipe, checked, read_experiment
+from rlle.experiments.tables import check_claims, summarise
+from rlle.workflows.planning import merge_settings
+from rlle.workflows.recipes import EVERYDAY, EXPERIMENTS, shipped
+
+BRIEF = ["seeds=1", "finetune.head_steps=30", "finetune.head_epochs=1", "finetune.repulsion_images=16"]
+
+
+def bars(count, seed, classes=3):
+    """Digits of a kind: a bright bar whose height is the class."""
+    rng = np.random.default_rng(seed)
+    labels, images = np.arange(count) % classes, rng.integers(0, 60, (count, 28, 28), dtype=np.uint8)
+    for image, label in zip(images, labels, strict=True):
+        image[4 + 7 * label : 9 + 7 * label, 3:-3] += 190
+    return images, labels
+
+
+@pytest.fixture(scope="module")
+def data(task, tmp_path_factory):
+    root = tmp_path_factory.mktemp("data")
+    (root / "small").mkdir()
+    (train, train_labels), (test, test_labels) = bars(150, 0), bars(30, 1)
+    np.savez(
+        root / "small/mnist.npz",
+        train_images=train,
+        train_labels=train_labels,
+        test_images=test,
+        test_labels=test_labels,
+    )
+    for seed, name in enumerate(("kmnist", "fashion_mnist", "emnist_letters", "omniglot")):
+        np.savez(root / f"small/{name}.npz", test_images=bars(20, 2 + seed)[0].swapaxes(1, 2))
+    links = dict.fromkeys(("objects", "scenes", "unseen"), task.strange) | dict.fromkeys(
+        ("textures", "photos"), task.repulsion
+    )
+    for name, target in links.items():
+        (root / name).symlink_to(target)
+    (root / "clothing").mkdir()
+    for name, target in (("train", task.train), ("test", task.test), ("unseen", task.strange)):
+        (root / "clothing" / name).symlink_to(target)
+    return root
+
+
+def run_reduced(name, data, *changes):
+    result = ok("run", name, "--preset", "reduced", "--data", data, "-o", "out", *(f"--set={each}" for each in changes))
+    report = json.loads(Path("out/results.json").read_text())
+    assert result.out == Path("out/results.md").read_text()
+    assert report["plots"] and all(Image.open(f"out/{plot}").width > 500 for plot in report["plots"])
+    assert not list(Path("out").rglob("*.resume*"))
+    return report, result
+
+
+def means(report, table, metric):
+    return {row: each[metric]["mean"] for row, each in report["tables"][table]["rows"].items() if metric in each}
+
+
+def tiny_backbone(task, network):
+    return [f"networks.{network}.{each}" for each in (f"backbone={TINY}", f"weights={task.weights}", "image_size=32")]
+
+
+def cifar_like(task):
+    return [f"data.cifar10-train={task.train}", f"data.cifar10-test={task.test}", "methods.DE-5.members=2"] + [
+        f"networks.scratch.{each}" for each in ("image_size=8", "epochs=2", "batch_size=32")
+    ]
+
+
+@pytest.mark.parametrize("preset", ["full", "reduced"])
+@pytest.mark.parametrize("name", shipped(EXPERIMENTS))
+def test_every_preset_is_valid_and_names_only_its_own_rows(name, preset):
+    values = read_experiment(shipped(EXPERIMENTS)[name], preset)
+    recipe = checked(protocol_of(values["protocol"]).schema, values, name)
+    assert all(each in recipe.data or each in ("train", "patches:4") for each in recipe.data_in_use())
+    if preset == "full" and values["protocol"] == "compare":
+        assert not any(each.stand_in_for or each.limit for each in recipe.data.values())
+        tables = {f"{task}, {network}" for task in recipe.tasks for network in recipe.networks} | {"parameters"}
+        assert recipe.published.keys() <= tables
+        rows = {*recipe.methods, *recipe.baselines, *recipe.counted}
+        assert all(table.rows.keys() <= rows for table in recipe.published.values())
+
+
+def test_toy(data):
+    small = [
+        "fit_vectors.steps=400",
+        "fit_vectors.lr=0.01",
+        "fit_vectors.hidden=[32, 32]",
+        "models.30 networks.members=2",
+    ]
+    report, _ = run_reduced("toy", data, *small)
+    assert means(report, "classification", "error")["30 heads, fs-rlle"] < 0.05
+    assert [claim["holds"] for claim in report["claims"] if "five times" in claim["text"]] == [True, True]
+
+
+def test_dirty_mnist_names_its_stand_in(data):
+    small = ["data.ambiguous-train.limit=10", "data.ambiguous-test.limit=10", "methods.DE-5.members=2"]
+    report, result = run_reduced(
+        "dirty-mnist", data, *BRIEF, *small, "networks.scratch.epochs=1", "networks.scratch.image_size=8"
+    )
+    rows = report["tables"]["DirtyMNIST, scratch"]["rows"]
+    assert rows.keys() == report["recipe"]["published"]["DirtyMNIST, scratch"]["rows"].keys()
+    assert rows["lle"]["ambiguous_auroc"]["published"] == 0.9201 and "(92.01)" in result.out
+    assert "**Stand-in:** ambiguous-test takes the place of Ambiguous-MNIST" in result.out
+    assert len(list(Path("out/models").iterdir())) == 1  # The network that the methods share.
+
+
+def test_cifar_c(task, data):
+    changes = ["tasks.CIFAR-10.corruption_images=2", "methods.rlle=null", "methods.DE-5=null", "methods.lle=null"]
+    report, _ = run_reduced("cifar-c", data, *BRIEF, *cifar_like(task), *changes)
+    rows = report["tables"]["CIFAR-10, scratch"]["rows"]
+    assert list(rows) == ["map", "laplace", "fs-rlle + textures"]
+    for row in rows.values():
+        assert row["corrupted_nll"]["mean"] == pytest.approx(
+            np.mean([row[f"nll.{level}"]["mean"] for level in range(1, 6)])
+        )
+    assert [claim["holds"] is None for claim in report["claims"]] == [True, True, False]
+
+
+def test_cifar_counts_the_parameters_of_table_6(task, data):
+    changes = [f"data.cifar100-test={task.strange}", *tiny_backbone(task, "pretrained ResNet"), "methods.rlle=null"]
+    report, _ = run_reduced("cifar", data, *BRIEF, *cifar_like(task), *changes)
+    for row in report["tables"]["parameters"]["rows"].values():
+        for figure in row.values():
+            assert figure["published"] is None or figure["mean"] == pytest.approx(figure["published"], abs=5000)
+    assert "DE-5" in means(report, "CIFAR-10, scratch", "auroc")
+    assert "DE-5" not in means(report, "CIFAR-10, pretrained ResNet", "auroc")
+
+
+def test_transfer_gives_the_figures_of_the_commands_and_resumes(task, data, monkeypatch):
+    changes = [*BRIEF, "tasks.grocery=null", "networks.ResNet-50=null", *tiny_backbone(task, "ResNet-18")]
+    finetune, calls = Bench.finetune, []
+
+    def interrupted(self, name, *arguments):
+        calls.append(name.rpartition(", ")[2])
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+        return finetune(self, name, *arguments)
+
+    monkeypatch.setattr(Bench, "finetune", interrupted)
+    run(
+        "run",
+        "transfer",
+        "--preset",
+        "reduced",
+        "--data",
+        data,
+        "-o",
+        "out",
+        *(f"--set={each}" for each in changes),
+        expect=130,
+    )
+    report, _ = run_reduced("transfer", data, *changes)
+    assert calls == ["map", "lle", "rlle", "rlle", "fs-rlle + textures", "fs-rlle + imagenet"]
+    run_reduced("transfer", data, *changes, "methods.lle.heads=4")
+    assert calls[6:] == ["lle"]
+
+    brief = ["--head-steps", 30, "--head-epochs", 1, "--repulsion-images", 16]
+    ok(*task.finetune, *brief)
+    direct, table = rlle.evaluate(task.test, ood=task.strange), "clothing, ResNet-18"
+    assert means(report, table, "nll")["fs-rlle + textures"] == pytest.approx(direct["in_distribution"]["nll_raw"])
+    assert (
+        means(report, table, "auroc")["fs-rlle + textures"] == direct["ood"]["strange"]["scores"]["epistemic"]["auroc"]
+    )
+
+
+def test_active_learning_labels_each_image_once(data):
+    sets = [
+        "data.first.skip=60",
+        "data.clean.skip=20",
+        "data.clean.limit=5",
+        "data.val.limit=20",
+        "data.ambiguous.limit=15",
+    ]
+    small = ["rounds=2", "first_labels=6", "finetune.backbone=mlp", "finetune.image_size=8", "finetune.epochs=5"]
+    report, _ = run_reduced("active-learning", data, *BRIEF, *sets, *small)
+    assert report["curves"]["labels"] == [6, 11, 16]
+    for name, share in means(report, "acquisition", "ambiguous_share").items():
+        cells = (json.loads(path.read_text()) for path in Path("out/cells").iterdir())
+        (last,) = (cell for cell in cells if cell["name"] == f"{name}, seed 0, round 2")
+        taken = last["inputs"]["taken"]
+        assert len(set(taken)) == 10 and share == np.mean(np.array(taken) >= 5)
+
+
+def test_sub_ensembles_fill_the_budget_by_the_clock(data, monkeypatch):
+    finetune, counts = Bench.finetune, []
+
+    def at_a_made_up_pace(self, name, inputs, images, settings, **options):
+        trained, members = finetune(self, name, inputs, images, settings, **options), settings.get("members", 1)
+        heads = 0 if "members" in settings else settings["heads"]
+        counts.append(heads or members)
+        # Slower than the pilot promises, so that the second run is over the budget.
+        trained.report["training_seconds"] = {"backbone": 15 * members, "heads": heads * (0.25 if heads <= 64 else 0.5)}
+        return trained
+
+    monkeypatch.setattr(Bench, "finetune", at_a_made_up_pace)
+    report, _ = run_reduced("sub-ensembles", data, "finetune.image_size=8", "finetune.batch_size=8")
+    assert counts == [2, 3, 64, 160, 80, 30]
+    assert means(report, "one budget", "seconds") == {"ensemble": 45, "sub-ensemble": 55, "fs-rlle": 22.5}
+    assert means(report, "one budget", "per_network") == {"sub-ensemble": 80 / 3}
+
+
+def test_rejection_drops_the_most_uncertain_first():
+    kept = budget._among_kept(torch.arange(100.0), torch.arange(100) < 90)
+    assert kept[0] == 0.9 and kept[2:] == [1] * 18
+
+
+def test_a_claim_is_judged_on_the_means_and_can_fail():
+    scores = {"a": [0.9, 0.7], "b": [0.75, 0.75]}
+    records = [Record("t", row, seed, {"auroc": value}) for row in scores for seed, value in enumerate(scores[row])]
+    tables = summarise(Outcome(records), Recipe(title="", protocol=""))
+    assert tables["t"]["rows"]["a"]["auroc"]["deviation"] == pytest.approx(np.std(scores["a"], ddof=1))
+    orders = [(["a", "b", 0.5], 0), (["b", "a"], 0), (["a", "b"], 0.1), (["b", "a"], -0.1), (["a", "c"], 0)]
+    claims = [Claim(text="", metric="auroc", order=order, by=by) for order, by in orders]
+    assert [claim["holds"] for claim in check_claims(claims, tables)] == [True, False, False, True, None]
+
+
+def test_the_list_and_a_shown_recipe_as_a_file():
+    listed = ok("run").out
+    assert all(f"  {name} " in listed for name in (*shipped(EXPERIMENTS), *shipped(EVERYDAY)))
+    Path("mine.yaml").write_text(ok("run", "cifar", "--preset", "reduced", "--set", "seeds=7", "--show").out)
+    assert read_experiment(Path("mine.yaml")) == read_experiment(shipped(EXPERIMENTS)["cifar"], "reduced") | {
+        "seeds": 7
+    }
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("dirty_mnist", "Did you mean dirty-mnist?"),
+        ("laptop", "rlle finetune --recipe laptop"),
+        ("toy --preset tiny", "It has full, reduced"),
+        ("toy --set seeds", "KEY=VALUE"),
+        ("toy --set seed=2", "Did you mean seeds?"),
+        ("toy --set seeds=0", "seeds: input should be greater"),
+        ("toy --set fit_vectors.step=1", "Did you mean steps?"),
+        ("cifar --set data.texture=here", "Did you mean textures?"),
+        ("cifar --set network.scratch.epochs=1", "Did you mean networks?"),
+        ("cifar --set finetune.epoch=1", "Did you mean epochs?"),
+        ("cifar --set finetune.seed=1", "the run itself sets 'seed'"),
+        ("cifar --set data.textures=nowhere", "--set data.textures=SRC"),
+        ("cifar --set tasks.CIFAR-10.ood=[svnh]", "Did you mean svhn?"),
+        ("cifar --set methods.lle.optimizer=adam", "goes with --mode scratch"),
+        ("transfer --preset reduced", "with --data"),
+        ("transfer --data nowhere", "not a folder"),
+    ],
+)
+def test_a_slip_is_refused_before_any_work(words, message):
+    assert message in run("run", *words.split()).error
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("heads: 3", "names no protocol"),
+        ("protocol: toy\nseeds: 1\nseeds: 2", "line 3"),
+        ("protocol: x", "no protocol 'x'"),
+    ],
+)
+def test_a_bad_file_is_refused(text, message):
+    Path("mine.yaml").write_text(text)
+    assert message in run("run", "mine.yaml").error
+
+
+def test_the_everyday_recipes(task):
+    assert merge_settings("gpu", {}).mode == "joint"
+    assert ok("finetune", "--recipe", "laptop", *task.backbone, "--data", task.train, "--head-steps", 20).json["model"][
+        "training"
+    ]["repulsion"] == {"generated": 128, "patches:4": 128}
+    assert ok(*task.finetune, "--recipe", "own-classifier").json["model"]["keeps_layer"]
+    assert "rlle run toy" in run("finetune", "--recipe", "toy").error

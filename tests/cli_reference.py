@@ -1,13 +1,18 @@
 """Print docs/cli.md from the commands' own help. `make docs` saves it, and a test keeps it current."""
 
+from typing import Literal, get_args, get_origin
+
 import typer
 
 from rlle.cli.main import app
 
 
+def _choices(annotation):
+    return get_args(annotation) if get_origin(annotation) is Literal else ()
+
+
 def _row(parameter):
-    choices = getattr(parameter.type, "choices", None)
-    value = parameter.metavar or (" / ".join(map(str, choices)) if choices else "")
+    value = parameter.metavar or " / ".join(_choices(parameter.type_descriptor.annotation))
     names = ", ".join(parameter.opts) if parameter.opts[0].startswith("-") else ""
     shown = parameter.show_default
     default = shown if isinstance(shown, str) else parameter.default if shown else None

@@ -228,7 +228,7 @@ class VectorSettings(Settings):
     batch_size: Count = 64
     lr: Positive = 1e-3
     weight_decay: NonNegative = 0.01
-    repulsion_weight: NonNegative | None = None
+    repulsion_weight: NonNegative = 0.05  # At 1 / rows, the heads go on agreeing in parts of the box.
     seed: Seed = 0
 
 

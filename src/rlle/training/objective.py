@@ -12,6 +12,8 @@ from rlle.core.repulsion import repulsion, repulsion_at, squared_distances
 from rlle.errors import RlleError
 from rlle.runtime.ranks import Ranks
 
+_PRIOR_DEVIATION = 2.0
+
 
 @dataclass(frozen=True)
 class Objective:
@@ -32,10 +34,7 @@ class Objective:
         if part:
             loss = loss * (part.ranks.count * len(targets) / part.labelled)
         if self.method == "fs-rlle":
-            distances = squared_distances(self._repelled(unlabelled).transpose(0, 1))
-            if part:  # The kernel spans the whole repulsion batch.
-                return loss + self.weight * part.ranks.count * repulsion_at(part.ranks.total(distances))
-            return loss + self.weight * repulsion_at(distances)
+            return loss + self.weight * self._crowding(unlabelled, part)
         if self.method == "rlle":
             return loss + self.weight * repulsion(torch.cat([heads.weight.flatten(1), heads.bias], dim=1))
         return loss
@@ -43,19 +42,27 @@ class Objective:
     def _misfit(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return torch.nn.functional.cross_entropy(outputs.flatten(0, 1), targets.flatten(0, 1))
 
-    def _repelled(self, outputs: Tensor) -> Tensor:
-        return outputs.softmax(2) if self.space == "probabilities" else outputs
+    def _crowding(self, logits: Tensor, part: "Part | None") -> Tensor:
+        outputs = logits.softmax(2) if self.space == "probabilities" else logits
+        distances = squared_distances(outputs.transpose(0, 1))
+        if part:  # The kernel spans the whole repulsion batch.
+            return part.ranks.count * repulsion_at(part.ranks.total(distances))
+        return repulsion_at(distances)
 
 
 class GaussianObjective(Objective):
-    """The same for regression: outputs are [batch, heads, 2, targets], and the means repel each other."""
+    """The same for regression: outputs are [batch, heads, 2, targets], of standardised targets."""
 
     def _misfit(self, outputs: Tensor, targets: Tensor) -> Tensor:
         mean, variance = outputs.unbind(2)
         return (variance.log() + (targets - mean).square() / variance).sum(2).mean() / 2
 
-    def _repelled(self, outputs: Tensor) -> Tensor:
-        return outputs[:, :, 0]
+    def _crowding(self, outputs: Tensor, part: "Part | None") -> Tensor:
+        # Means have no bound. Without a prior, and with one kernel for the batch, they would fly apart in one corner
+        # of the box, and agree in the rest.
+        means = outputs[:, :, 0]
+        prior: Tensor = (means / _PRIOR_DEVIATION).square().sum(2).mean() / 2
+        return prior + torch.vmap(repulsion)(means).mean()
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from rlle.reports.evaluation import classification_section
 from rlle.runtime.device import Compute, choose_compute
 from rlle.runtime.events import log
 from rlle.runtime.files import check_outputs
-from rlle.workflows.checks import require_images, warn_of_limits
+from rlle.workflows.checks import require_images, short_of_false_alarm, warn_of_limits
 from rlle.workflows.training_data import labels_of
 
 
@@ -98,11 +98,8 @@ def closing_report(
 
 
 def _require_enough(count: int, source: str, settings: CalibrateSettings) -> None:
-    if count < (needed := calibration.images_for_false_alarm(settings.false_alarm)):
-        raise InputError(
-            f"A false-alarm rate of {settings.false_alarm:g} takes {needed} calibration images, and {source} has "
-            f"{count}. Add some, or raise --false-alarm."
-        )
+    if lack := short_of_false_alarm(count, settings.false_alarm, source):
+        raise InputError(f"Too few images: {lack}")
 
 
 def _warn_of_doubts(checkpoint: Checkpoint, source: str, *, labelled: bool) -> None:

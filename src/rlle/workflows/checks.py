@@ -25,24 +25,30 @@ def load_for_scoring(path: Path, settings: ScoreSettings, compute: Compute, *, g
     return checkpoint
 
 
+def short_of_false_alarm(images: int, false_alarm: float, holder: str = "the model") -> str | None:
+    """Say so if there are too few calibration images for any to be unknown."""
+    needed = images_for_false_alarm(false_alarm)
+    lack = f"a false-alarm rate of {false_alarm:g} takes {needed} calibration images, and {holder} has {images}."
+    return f"{lack} Run `rlle calibrate` with more, or raise --false-alarm." if images < needed else None
+
+
+def _short_of_coverage(images: int, coverage: float) -> str | None:
+    needed = images_for_coverage(coverage)
+    lack = f"a coverage of {coverage:g} takes {needed} calibration images, and the model has {images}."
+    return f"{lack} Run `rlle calibrate` with more, or lower --coverage." if images < needed else None
+
+
 def require_verdicts(calibration_images: int | None, false_alarm: float) -> None:
     if not calibration_images:
         raise InputError("This check needs a calibrated model. Run `rlle finetune` or `rlle calibrate` on it first.")
-    if calibration_images < (needed := images_for_false_alarm(false_alarm)):
-        raise InputError(
-            f"This check can't be made: a false-alarm rate of {false_alarm:g} takes {needed} calibration images, and "
-            f"the model has {calibration_images}. Run `rlle calibrate` with more, or raise --false-alarm."
-        )
+    if lack := short_of_false_alarm(calibration_images, false_alarm):
+        raise InputError(f"This check can't be made: {lack}")
 
 
 def require_label_sets(checkpoint: Checkpoint, coverage: float) -> None:
     """Refuse a gate on label sets that would hold every class, whatever the image."""
-    images = len(checkpoint.calibration or ())
-    if images < (needed := images_for_coverage(coverage)):
-        raise InputError(
-            f"This check can't be made: a coverage of {coverage:g} takes {needed} calibration images, and the model "
-            f"has {images}. Run `rlle calibrate` with more, or lower --coverage."
-        )
+    if lack := _short_of_coverage(len(checkpoint.calibration or ()), coverage):
+        raise InputError(f"This check can't be made: {lack}")
 
 
 def require_images(features: Features, source: str) -> Features:
@@ -62,15 +68,7 @@ def warn_of_limits(checkpoint: Checkpoint, settings: ScoreSettings) -> None:
             *(state, "finetune" if checkpoint.keeps_layer else "calibrate"),
         )
         return
-    if len(calibration) < (needed := images_for_false_alarm(settings.false_alarm)):
-        log.warning(
-            "No image can be unknown: a false-alarm rate of %g takes %d calibration images, and this model has %d. "
-            "Run `rlle calibrate` with more, or raise --false-alarm.",
-            *(settings.false_alarm, needed, len(calibration)),
-        )
-    if calibration.nonconformity is not None and len(calibration) < (needed := images_for_coverage(settings.coverage)):
-        log.warning(
-            "Every label set holds every class: a coverage of %g takes %d calibration images, and this model has %d. "
-            "Run `rlle calibrate` with more, or lower --coverage.",
-            *(settings.coverage, needed, len(calibration)),
-        )
+    if lack := short_of_false_alarm(len(calibration), settings.false_alarm):
+        log.warning("No image can be unknown: %s", lack)
+    if calibration.nonconformity is not None and (lack := _short_of_coverage(len(calibration), settings.coverage)):
+        log.warning("Every label set holds every class: %s", lack)

@@ -43,15 +43,14 @@ def fit_vectors(
         )
     method: Method = "map" if settings.heads == 1 else settings.method
     count = 1 if method == "map" else settings.heads
-    weight = 1 / len(rows) if settings.repulsion_weight is None else settings.repulsion_weight
     objective: Objective
     new_heads: Callable[[], nn.Module]
     if answers.is_floating_point():
         units = Standard(answers := as_rows(answers, "targets"))
-        answers, objective = units(answers), GaussianObjective(method, weight)
+        answers, objective = units(answers), GaussianObjective(method, settings.repulsion_weight)
         new_heads = partial(GaussianHeads, settings.hidden[-1], answers.shape[1], count)
     else:
-        units, answers, objective = None, answers.long(), Objective(method, weight)
+        units, answers, objective = None, answers.long(), Objective(method, settings.repulsion_weight)
         new_heads = partial(Heads, settings.hidden[-1], _count_classes(answers), count)
     scaling, (low, high), members = Standard(rows), _corners(box, rows), []
 

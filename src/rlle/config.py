@@ -73,7 +73,7 @@ def _as_epochs(value: object) -> object:
 def _as_shard(value: object) -> object:
     if isinstance(value, Sequence):
         parts = [str(part).strip() for part in (value.split("/") if isinstance(value, str) else value)]
-        if len(parts) == 2 and all(map(str.isdecimal, parts)) and int(parts[0]) < int(parts[1]):
+        if len(parts) == 2 and all(map(str.isdecimal, parts)) and int(parts[0]) < int(parts[1]) < 2**31:
             return tuple(map(int, parts))
     raise ValueError("should be I/N with I from 0 to N - 1, such as 0/4")
 

@@ -141,11 +141,11 @@ def test_transfer_gives_the_figures_of_the_commands_and_resumes(task, data, monk
     changes = [*BRIEF, "tasks.grocery=null", "networks.ResNet-50=null", *tiny_backbone(task, "ResNet-18")]
     finetune, calls = Bench.finetune, []
 
-    def interrupted(self, name, *arguments):
+    def interrupted(self, name, *arguments, **options):
         calls.append(name.rpartition(", ")[2])
         if len(calls) == 3:
             raise KeyboardInterrupt
-        return finetune(self, name, *arguments)
+        return finetune(self, name, *arguments, **options)
 
     monkeypatch.setattr(Bench, "finetune", interrupted)
     run(
@@ -164,6 +164,11 @@ def test_transfer_gives_the_figures_of_the_commands_and_resumes(task, data, monk
     assert calls == ["map", "lle", "rlle", "rlle", "fs-rlle + textures", "fs-rlle + imagenet"]
     run_reduced("transfer", data, *changes, "methods.lle.heads=4")
     assert calls[6:] == ["lle"]
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Bench, "judge", lambda *_: 1 / 0)
+        rlle.run("transfer", preset="reduced", data=data, overrides=[*changes, "methods.lle.heads=5"], output="out")
+    run_reduced("transfer", data, *changes, "methods.lle.heads=5")
+    assert calls[7:] == ["lle"]  # Not again, although its measuring failed.
 
     brief = ["--head-steps", 30, "--head-epochs", 1, "--repulsion-images", 16]
     ok(*task.finetune, *brief)
@@ -181,6 +186,7 @@ def test_active_learning_labels_each_image_once(data):
         "data.clean.limit=5",
         "data.val.limit=20",
         "data.ambiguous.limit=15",
+        "data.ambiguous.repeats=3",
     ]
     small = ["rounds=2", "first_labels=6", "finetune.backbone=mlp", "finetune.image_size=8", "finetune.epochs=5"]
     report, _ = run_reduced("active-learning", data, *BRIEF, *sets, *small)
@@ -189,7 +195,9 @@ def test_active_learning_labels_each_image_once(data):
         cells = (json.loads(path.read_text()) for path in Path("out/cells").iterdir())
         (last,) = (cell for cell in cells if cell["name"] == f"{name}, seed 0, round 2")
         taken = last["inputs"]["taken"]
-        assert len(set(taken)) == 10 and share == np.mean(np.array(taken) >= 5)
+        assert len({row if row < 5 else 5 + (row - 5) // 3 for row in taken}) == 10 and share == np.mean(
+            np.array(taken) >= 5
+        )
 
 
 def test_sub_ensembles_fill_the_budget_by_the_clock(data, monkeypatch):
@@ -251,6 +259,7 @@ def test_the_list_and_a_shown_recipe_as_a_file():
         ("cifar --set data.textures=nowhere", "--set data.textures=SRC"),
         ("cifar --set tasks.CIFAR-10.ood=[svnh]", "Did you mean svhn?"),
         ("cifar --set methods.lle.optimizer=adam", "goes with --mode scratch"),
+        ("cifar-c --set tasks.CIFAR-100.corrupted=nowhere", "can't be 'nowhere'"),
         ("transfer --preset reduced", "with --data"),
         ("transfer --data nowhere", "not a folder"),
     ],

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from scipy.stats import spearmanr
 
 import rlle
+from rlle.models.small_networks import NETWORKS
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1"
 
@@ -148,3 +149,24 @@ def test_a_file_that_is_no_whole_checkpoint_is_refused(task, model, content, mes
         ["finetune", "--data", task.test],
     ):
         assert message in run(*command).error
+
+
+def test_the_format_2_fixture_still_scores_alike(monkeypatch):
+    monkeypatch.chdir(FIXTURES.with_name("format-2"))
+    rows = ok("score", "../format-1/images", "--model", "model.safetensors").rows
+    for row, old in zip(rows, map(json.loads, Path("scores.jsonl").read_text().splitlines()), strict=True):
+        for field in old:
+            assert row[field] == (pytest.approx(old[field], rel=5e-3) if isinstance(old[field], float) else old[field])
+
+
+@pytest.mark.parametrize(
+    ("name", "norm"), [("resnet18", 66.9183), ("resnet50", 4651.12), ("resnet10-slim", 9.16797), ("mlp", 2.8591)]
+)
+def test_the_small_networks_are_what_format_2_means_by_their_names(name, norm):
+    """Weights that follow from each tensor's name and shape stand in for checkpoints too large to keep."""
+    network = NETWORKS[name](12).eval()
+    for key, tensor in network.state_dict().items():
+        if tensor.ndim > 1:
+            pattern = torch.arange(tensor.numel()).double().add(sum(key.encode())).square().sin()
+            tensor.copy_(pattern.view(tensor.shape) * 2 / tensor[0].numel() ** 0.5)
+    assert network(torch.linspace(-1, 1, 432).view(1, 3, 12, 12)).norm().item() == pytest.approx(norm, rel=1e-3)

@@ -223,6 +223,7 @@ def test_shifting_moves_by_whole_pixels():
         ("--mode scratch --backbone mlp --image-size 224", "at most 128"),
         ("--mode scratch --backbone mlp --lr-drops soon", "--lr-drops can't be"),
         ("--mode scratch --backbone mlp --unlabelled", "needs labels"),
+        ("--mode scratch --backbone resnet10-slim --batch-size 1", "batches of 2"),
         ("--backbone mlp", "--mode scratch"),
         ("--backbone resnet18 --optimizer adam", "goes with --mode scratch"),
         ("--backbone resnet18 --mode heads --members 2", "needs --mode joint or scratch"),
@@ -231,6 +232,23 @@ def test_shifting_moves_by_whole_pixels():
 )
 def test_what_cannot_be_trained_is_refused(task, flags, message):
     assert message in run("finetune", "--data", task.train, *flags.split()).error
+
+
+def test_an_update_that_the_loss_scaler_skips_leaves_no_momentum():
+    layer, scaler = nn.Linear(50, 50), torch.GradScaler("cpu")
+    optimizer = scratch_plan(layer, FinetuneSettings(epochs=1), Schedule(1, [], 1, 1, 0)).optimizer
+    for _ in range(20):
+        torch.full((50, 50), torch.nan)  # For uninitialised memory to hold.
+    scaler.scale(torch.inf * layer.weight.sum()).backward()
+    scaler.step(optimizer)
+    assert not optimizer.state[layer.weight]["momentum_buffer"].any()
+
+
+def test_a_fresh_start_sets_every_snapshot_aside_and_leaves_no_cache(command, empty_cache):
+    Path("rlle.safetensors.resume.3").write_text("another run")
+    assert "will not drop after epoch 9" in ok(*command, "--lr-drops", "2,9").err
+    assert [path.name for path in Path().glob("*.resume*")] == ["rlle.safetensors.resume.3.bak"]
+    assert not empty_cache.exists()
 
 
 @pytest.mark.cuda

@@ -153,7 +153,7 @@ def test_the_shards_union_is_the_unsharded_output(task, model, shards):
         assert [row["novelty"] for row in part] == pytest.approx([row["novelty"] for row in expected], abs=1e-3)
 
 
-@pytest.mark.parametrize("shard", ["3/3", "-1/3", "1", "0/0", "a/b", "1/2/3", "0.5/2"])
+@pytest.mark.parametrize("shard", ["3/3", "-1/3", "1", "0/0", "a/b", "1/2/3", "0.5/2", f"0/{10**20}"])
 def test_a_bad_shard_is_refused(task, model, shard):
     assert "I from 0 to N - 1" in run("score", task.test, "--model", model, f"--shard={shard}").error
 
@@ -176,3 +176,4 @@ def test_a_resolution_shrinks_larger_images_first_and_finetune_stores_it(task, m
     described = ok(*task.finetune, "--resolution", 6).json["model"]
     assert (described["format"], described["preprocessing"]["resolution"]) == (2, 6)
     assert novelty(task.strange) == novelty("small")
+    assert rlle.load().preprocessing.finest_side == 6  # Where corruptions are drawn, or shrinking would undo them.

@@ -54,6 +54,7 @@ def test_classification_is_seeded_and_members_add_heads():
         ([1, 2], [-1, 1], {}, "from 0"),
         ([[[1]], [[2]]], [0, 1], {}, "shape"),
         ([1, 2], [0, 1], {"box": (3, -3)}, "lowest, highest"),
+        ([1, 2], [0, 1], {"box": 5}, "lowest, highest"),
         ([1, 2], [0, 1], {"head": 3}, "Did you mean heads"),
     ],
 )

@@ -78,6 +78,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return code if ranks().leads else 0
         except BrokenPipeError:  # The reader has all that it wants.
             discard_output()
+            ranks().gather(None)
             return 0
         except KeyboardInterrupt:
             return _INTERRUPTED

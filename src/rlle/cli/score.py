@@ -15,6 +15,7 @@ from rlle.config import DEFAULT_COVERAGE, DEFAULT_FALSE_ALARM, Runtime, ScoreSet
 from rlle.errors import InputError
 from rlle.runtime.events import listening
 from rlle.runtime.files import check_outputs
+from rlle.runtime.ranks import ranks
 
 
 def score(
@@ -68,9 +69,9 @@ def score(
             try:
                 write(row)
             except BrokenPipeError:
-                if max_unknown is None or output:
+                if output or (max_unknown is None and ranks().count == 1):
                     raise
-                discard_output()  # A gate never passes in silence, so the rest is still counted.
+                discard_output()  # A gate never passes in silence, and other ranks count on this one.
         failures = [] if max_unknown is None else _gate_failures(counts, max_unknown)
     finish(counts["error"], skip_unreadable, failures)
 

@@ -38,6 +38,11 @@ class Preprocessing(BaseModel):
         """The least that a picture's short side must have for resizing to enlarge nothing."""
         return int(np.max(self.resize))
 
+    @property
+    def finest_side(self) -> int:
+        """The short side beyond which a picture's detail never reaches the backbone."""
+        return min(self.short_side, self.resolution or self.short_side)
+
     def decoding(self) -> Decoding:
         # At twice the target size, a reduced JPEG decode is within a grey level of a full one.
         return Decoding(least_side=2 * self.short_side, bit_depth=self.bit_depth)

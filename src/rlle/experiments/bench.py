@@ -90,10 +90,18 @@ class Bench:
             replaced.unlink()
         return Trained(path, report)
 
-    def kept_model(self, name: str, inputs: Document, images: Sequence[Item], settings: Mapping[str, Any]) -> Path:
-        """The same for a model that several cells share."""
+    def model(
+        self,
+        name: str,
+        inputs: Document,
+        images: Sequence[Item],
+        settings: Mapping[str, Any],
+        *,
+        val: str | None = None,
+    ) -> Path:
+        """The same, unless the checkpoint is there: from another cell, or from a run that stopped while measuring."""
         path = self._path("models", name, inputs, ".safetensors")
-        return path if path.exists() else self.finetune(name, inputs, images, settings).path
+        return path if path.exists() else self.finetune(name, inputs, images, settings, val=val).path
 
     def judge(self, model: Path) -> tuple[Checkpoint, Judge]:
         """Return what `rlle evaluate` measures with."""

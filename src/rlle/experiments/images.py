@@ -46,6 +46,11 @@ class ImageSets:
             for name in self._with_needs(names)
         }
 
+    def local_sizes(self, names: Iterable[str]) -> dict[str, int]:
+        """Count the images of the sets that are read from --data, where they may be fewer than in the published set."""
+        local = (name for name in self._with_needs(names) if self._root and self._definitions[name].local)
+        return {name: len(self[name]) for name in local}
+
     def _with_needs(self, names: Iterable[str], above: tuple[str, ...] = ()) -> list[str]:
         found: list[str] = []
         for name in names:

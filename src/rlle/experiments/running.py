@@ -62,6 +62,7 @@ def run(
         "environment": describe_environment(bench.compute),
         "recipe": settings.model_dump(mode="json"),
         "data": images.describe(settings.data_in_use()),
+        "local_copies": images.local_sizes(settings.data_in_use()),
         "tables": tables,
         "claims": list(check_claims(settings.claims, tables)),
         "curves": outcome.curves,

@@ -100,11 +100,9 @@ def check_claims(claims: Iterable[Claim], tables: Mapping[str, Document]) -> Ite
 
 
 def to_markdown(report: Document, plots: Sequence[Plot]) -> str:
-    size = (
-        "at full size"
-        if report["preset"] == FULL
-        else f"with the preset `{report['preset']}`, not the published protocol"
-    )
+    size = f"with the preset `{report['preset']}`, not the published protocol"
+    if report["preset"] == FULL:
+        size = "with the full preset"
     changes = f" Changed: {', '.join(f'`{each}`' for each in report['overrides'])}." if report["overrides"] else ""
     seeds = report["recipe"]["seeds"]
     lines = [f"# {report['recipe']['title']}", "", f"{report['recipe']['source']} Run {size}.{changes}".strip()]
@@ -116,7 +114,7 @@ def to_markdown(report: Document, plots: Sequence[Plot]) -> str:
             else ""
         )
     )
-    if remarks := [*_stand_ins(report["data"]), *report["recipe"]["notes"]]:
+    if remarks := [*_stand_ins(report["data"]), *_local_copies(report["local_copies"]), *report["recipe"]["notes"]]:
         lines += ["", *(f"- {remark}" for remark in remarks)]
     for name, table in report["tables"].items():
         lines += ["", f"## {name}", "", *([table["caption"], ""] if table["caption"] else []), *_table(table["rows"])]
@@ -135,6 +133,11 @@ def _stand_ins(data: Mapping[str, Document]) -> list[str]:
         for name, each in data.items()
         if "stand_in_for" in each
     ]
+
+
+def _local_copies(sizes: Mapping[str, int]) -> list[str]:
+    counts = ", ".join(f"{name} {count:,}" for name, count in sizes.items())
+    return [f"**Local images**, which may be fewer than the published sets have: {counts}."] if sizes else []
 
 
 def _origin(data: Document) -> str:

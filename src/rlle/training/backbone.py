@@ -41,10 +41,12 @@ class BackboneRun:
         settings: FinetuneSettings,
         compute: Compute,
     ) -> None:
-        if schedule.labelled < ranks().count:
+        if schedule.labelled < (
+            least := ranks().count * (2 if settings.mode == "scratch" else 1)
+        ):  # Two for BatchNorm.
             raise InputError(
-                f"A batch of {schedule.labelled} training images can't be split over {ranks().count} ranks. "
-                "Raise --batch-size, which counts all of them."
+                f"This run needs batches of {least} training images or more, and has {schedule.labelled}. "
+                "Raise --batch-size, which counts the images of all ranks."
             )
         self._classifier, self._objective, self._schedule = classifier, objective, schedule
         self._settings, self._compute = settings, compute

@@ -44,6 +44,9 @@ def scratch_plan(classifier: Classifier, settings: FinetuneSettings, schedule: S
     optimizer: torch.optim.Optimizer
     if settings.optimizer == "sgd":
         optimizer = torch.optim.SGD(groups, momentum=_MOMENTUM, weight_decay=settings.scratch_decay, fused=True)
+        # The fused step would leave this uninitialised if the loss scaler skipped the first update.
+        for parameter in classifier.parameters():
+            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     else:
         optimizer = torch.optim.Adam(groups, weight_decay=settings.scratch_decay, fused=True)
     shares = _USUAL_DROPS if settings.lr_drops is None else [epoch / settings.epochs for epoch in settings.lr_drops]

@@ -10,6 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from rlle.config import MOST_MEMBERS
 from rlle.errors import InputError, first_line, listing
 from rlle.models.tensor_files import write_tensors
 from rlle.runtime.events import log
@@ -38,9 +39,6 @@ class Snapshots:
             self._check_identity()
         elif resume:
             log.info("There is no %s to resume, so this starts from the beginning.", self.path)
-        elif self.path.exists() and ranks().leads:
-            kept = self.path.replace(self.path.with_name(self.path.name + ".bak"))
-            log.warning("Starting afresh, as --resume was not given. The unfinished run is now %s.", kept)
 
     @property
     def due(self) -> bool:
@@ -109,3 +107,11 @@ class Snapshots:
 
 def snapshot_path(output: Path, member: int) -> Path:
     return output.with_name(f"{output.name}.resume{f'.{member + 1}' if member else ''}")
+
+
+def set_aside_snapshots(output: Path) -> None:
+    """Keep what an earlier run left, of all its members, under other names."""
+    for path in (snapshot_path(output, member) for member in range(MOST_MEMBERS)):
+        if ranks().leads and path.exists():
+            kept = path.replace(path.with_name(path.name + ".bak"))
+            log.warning("Starting afresh, as --resume was not given. The unfinished run is now %s.", kept)

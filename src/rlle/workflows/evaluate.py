@@ -134,5 +134,5 @@ def _corrupted_sets(
     if settings.corrupted:
         return read_published(settings.corrupted, classifier.classes, items, limit=limit)
     if settings.corruptions:
-        return made_from(items, source, limit=limit or CORRUPTION_IMAGES, side=classifier.preprocessing.short_side)
+        return made_from(items, source, limit=limit or CORRUPTION_IMAGES, side=classifier.preprocessing.finest_side)
     return None

@@ -24,6 +24,7 @@ from rlle.data.split import hold_out
 from rlle.errors import RlleError
 from rlle.models.checkpoint import Checkpoint
 from rlle.models.ensemble import Classifier
+from rlle.models.feature_cache import temporary_cache
 from rlle.models.features import Extractor, Features
 from rlle.models.folding import channels_last
 from rlle.models.graft import example_images
@@ -39,7 +40,7 @@ from rlle.training.feeding import Feed
 from rlle.training.heads import fit_heads
 from rlle.training.objective import Objective
 from rlle.training.plans import joint_plan, scratch_plan
-from rlle.training.resuming import Snapshots, snapshot_path
+from rlle.training.resuming import Snapshots, set_aside_snapshots, snapshot_path
 from rlle.training.schedule import Schedule, head_schedule, member_seed, steps_for
 from rlle.training.spectral import spectral_ceiling
 from rlle.workflows.starting import untrained_backbone
@@ -77,6 +78,14 @@ class Fitting:
         self._seconds = dict.fromkeys(("backbone", "features", "heads"), 0.0)
 
     def run(self) -> Fitted:
+        if self._settings.mode == "heads":
+            return self._run()
+        if not self._settings.resume:
+            set_aside_snapshots(self._output)
+        with temporary_cache():  # Few later commands would want a trained backbone's features of these images.
+            return self._run()
+
+    def _run(self) -> Fitted:
         settings, members = self._settings, []
         train = {"heads": self._heads_alone, "joint": self._jointly, "scratch": self._from_scratch}[settings.mode]
         for index in range(settings.members):

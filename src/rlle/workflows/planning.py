@@ -152,6 +152,8 @@ def announce(asked: FinetuneSettings, chosen: FinetuneSettings) -> None:
         log.info("--method map has one head, not %d.", asked.heads)
     if asked.repulsion and not chosen.repulsion:
         log.info("--method %s uses no repulsion images.", chosen.method)
+    if late := [epoch for epoch in chosen.lr_drops or () if chosen.epochs and epoch >= chosen.epochs]:
+        log.warning("The rate will not drop after epoch %d: the run has %d. Change --lr-drops.", late[0], chosen.epochs)
     machine = "CPU" if chosen.device == "cpu" else "GPU"
     if chosen.unlabelled:
         log.info("Training without labels, in --mode heads: the model's own predictions are the targets, and stay.")

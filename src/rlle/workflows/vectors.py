@@ -1,6 +1,6 @@
 """The method on vectors in place of images. Python only."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Unpack
 
@@ -87,7 +87,7 @@ def _corners(box: tuple[Tensor | ArrayLike, Tensor | ArrayLike] | None, rows: Te
     if box is None:
         low, high = rows.aminmax(dim=0)
         return 2 * low - high, 2 * high - low
-    corners = [as_numbers(corner, "box's corners").double() for corner in box]
+    corners = [as_numbers(corner, "box's corners").double() for corner in (box if isinstance(box, Iterable) else ())]
     if len(corners) == 2 and all(corner.shape in ((), (1,), rows.shape[1:]) for corner in corners):
         low, high = (corner.expand(rows.shape[1]) for corner in corners)
         if (high - low).isfinite().all() and (low <= high).all():

@@ -39,10 +39,19 @@ def made_from(items: Sequence[Item], source: str, *, limit: int, side: int) -> C
     return CorruptedSets(source, list(CORRUPTIONS), corrupted, chosen)
 
 
+def check_published(source: str) -> str | None:
+    """Return the name of the data set to download; None for a local copy."""
+    if (name := builtin_name(source, _PUBLISHED)) in _PUBLISHED:
+        return name
+    if not Path(source).is_dir() and not (Path(source).is_file() and source.endswith(".tar")):
+        raise InputError(f"--corrupted can't be '{source}'. Use {' or '.join(_PUBLISHED)}, or a copy of one. {_LAYOUT}")
+    return None
+
+
 def read_published(source: str, classes: Sequence[str], clean: Sequence[Item], *, limit: int | None) -> CorruptedSets:
     """Open CIFAR-10-C or CIFAR-100-C. Each file holds the test set five times, once for each severity."""
-    name = builtin_name(source, _PUBLISHED)
-    arrays = _arrays(download(_PUBLISHED[name], name) if name in _PUBLISHED else Path(source))
+    name = check_published(source)
+    arrays = _arrays(download(_PUBLISHED[name], name) if name else Path(source))
     corruptions = [each for each in CORRUPTIONS if each in arrays]
     if "labels" not in arrays or not corruptions:
         raise InputError(f"{source} is not CIFAR-C. {_LAYOUT}")
@@ -68,8 +77,6 @@ def _sample(count: int, limit: int) -> np.ndarray:
 
 def _arrays(path: Path) -> dict[str, np.ndarray]:
     wanted = {f"{name}.npy": name for name in (*CORRUPTIONS, "labels")}
-    if not path.is_dir() and not (path.is_file() and path.suffix == ".tar"):
-        raise InputError(f"--corrupted can't be '{path}'. Use {' or '.join(_PUBLISHED)}, or a copy of one. {_LAYOUT}")
     try:
         if path.is_file():
             members = {Path(name).name: member for name, member in read_members(str(path))}

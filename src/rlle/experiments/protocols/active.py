@@ -80,11 +80,9 @@ def _round(
     taken: list[int],
 ) -> Document:
     pool, seed = [*bench.images["clean"], *bench.images["ambiguous"]], settings["seed"]
-    if len(pool) < (recipe.rounds + 1) * recipe.per_round:
-        raise InputError(f"The pool has {len(pool)} images, too few for {recipe.rounds} rounds. Lower rounds.")
     labelled = [*_balanced(bench.images["first"], recipe.first_labels, seed), *(pool[row] for row in taken)]
     with temporary_cache():
-        model = bench.finetune(title, inputs, labelled, settings, val="val").path
+        model = bench.model(title, inputs, labelled, settings, val="val")
         checkpoint, judge = bench.judge(model)
         correct = judge.judge(judge.features(bench.images["test"], "test", None), "test").correct
         if score == "random":
@@ -98,10 +96,21 @@ def _round(
     model.unlink()
     if correct is None:
         raise InputError("data.test has no labels, so there is no accuracy to follow. Name labelled images.")
-    scores[taken] = -np.inf
-    picked = np.argsort(-scores, kind="stable")[: recipe.per_round]
-    ambiguous = int((picked >= len(bench.images["clean"])).sum())
-    return {"accuracy": correct.double().mean().item(), "picked": picked.tolist(), "ambiguous": ambiguous}
+    picked = _best_new(pool, scores, taken, recipe.per_round)
+    ambiguous = sum(row >= len(bench.images["clean"]) for row in picked)
+    return {"accuracy": correct.double().mean().item(), "picked": picked, "ambiguous": ambiguous}
+
+
+def _best_new(pool: Sequence[Item], scores: np.ndarray, taken: list[int], count: int) -> list[int]:
+    """Ambiguous-MNIST holds each image ten times, with equal scores. None is labelled twice."""
+    seen, picked = {pool[row].digest() for row in taken}, list[int]()
+    for row in np.argsort(-scores, kind="stable")[: np.isfinite(scores).sum()].tolist():
+        if (digest := pool[row].digest()) not in seen:
+            seen.add(digest)
+            picked.append(row)
+            if len(picked) == count:
+                return picked
+    raise InputError(f"The pool has only {len(seen)} different images. Lower rounds or per_round.")
 
 
 def _balanced(items: Sequence[Item], count: int, seed: int) -> list[Item]:

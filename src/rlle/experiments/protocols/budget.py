@@ -61,6 +61,8 @@ def run(recipe: Budget, bench: Bench) -> Outcome:
         metrics = cells[name][seed]["metrics"]
         if networks and arm.fill == "heads":
             metrics = metrics | {"per_network": metrics["members"] / networks[seed]["metrics"]["members"]}
+        if arm.fill and metrics["members"] >= _MOST[arm.fill]:
+            outcome.captions[_TABLE] += f" In seed {seed}, {name} reached rlle's limit with time left: lower `seconds`."
         outcome.records.append(Record(_TABLE, name, seed, metrics))
     outcome.curves = {"rejected": _REJECTED.tolist(), "log10_mi_edges": _LOG_MI_EDGES.tolist()} | {
         key: {name: [cell["curves"][key] for cell in seeds] for name, seeds in cells.items()}

@@ -41,6 +41,8 @@ def run(recipe: Comparison, bench: Bench) -> Outcome:
     outcome = Outcome()
     for task, network, method in product(recipe.tasks.values(), recipe.networks.values(), recipe.methods.values()):
         merge_settings(None, recipe.finetune | task.finetune | network | method)  # A slip should not cost hours.
+    for task in recipe.tasks.values():
+        task.check_corrupted()
     outcome.records += [Record("parameters", name, 0, each.parameters()) for name, each in recipe.counted.items()]
     for seed, (task_name, task), (network_name, network) in product(
         range(recipe.seeds), recipe.tasks.items(), recipe.networks.items()
@@ -73,7 +75,7 @@ def _cell(
         settings = kept | {"model": base, "mode": "heads", "new_heads": True}
     if base and settings.get("method") == "map":
         return measure(bench, base, task, inputs["baselines"])
-    model = bench.finetune(f"{title}, {name}", inputs, images, settings).path
+    model = bench.model(f"{title}, {name}", inputs, images, settings)
     rows = measure(bench, model, task, inputs["baselines"])
     model.unlink()
     return rows
@@ -82,4 +84,4 @@ def _cell(
 def _base(bench: Bench, title: str, task: Task, shared: dict[str, Any]) -> Path:
     settings = {key: value for key, value in shared.items() if not key.startswith(("head", "repulsion"))}
     settings["method"] = "map"
-    return bench.kept_model(title, bench.inputs([task.train], settings=settings), bench.images[task.train], settings)
+    return bench.model(title, bench.inputs([task.train], settings=settings), bench.images[task.train], settings)

@@ -11,7 +11,7 @@ from rlle.config import Count
 from rlle.core.baselines.laplace import LastLayerLaplace
 from rlle.core.metrics import classification_metrics, detection_metrics
 from rlle.data.corruptions import SEVERITIES
-from rlle.data.corruptions.sets import CorruptedSets, made_from, read_published
+from rlle.data.corruptions.sets import CorruptedSets, check_published, made_from, read_published
 from rlle.data.items import Item
 from rlle.data.labels import without_labels
 from rlle.experiments.bench import Bench
@@ -47,6 +47,10 @@ class Task(Part):
     @property
     def data(self) -> list[str]:
         return [name for name in (self.train, self.test, *self.ood, self.near, self.clear, self.ambiguous) if name]
+
+    def check_corrupted(self) -> None:
+        if self.corrupted and self.corrupted != GENERATED:
+            check_published(self.corrupted)
 
 
 def measure(bench: Bench, model: Path, task: Task, baselines: Sequence[str]) -> Rows:
@@ -103,7 +107,7 @@ def _detection(checkpoint: Checkpoint, known: Judged, strange: dict[str, Judged]
 def _corrupted_sets(bench: Bench, task: Task, checkpoint: Checkpoint) -> CorruptedSets:
     clean, classifier = bench.images[task.test], checkpoint.classifier
     if task.corrupted == GENERATED:
-        side = classifier.preprocessing.resolution or classifier.preprocessing.short_side
+        side = classifier.preprocessing.finest_side
         return made_from(clean, task.test, limit=task.corruption_images or len(clean), side=side)
     return read_published(str(task.corrupted), classifier.classes, clean, limit=task.corruption_images)
 

@@ -109,7 +109,7 @@ def test_dirty_mnist_names_its_stand_in(data):
         "dirty-mnist", data, *BRIEF, *small, "networks.scratch.epochs=1", "networks.scratch.image_size=8"
     )
     rows = report["tables"]["DirtyMNIST, scratch"]["rows"]
-    assert rows.keys() == report["recipe"]["published"]["DirtyMNIST, scratch"]["rows"].keys()
+    assert rows.keys() > report["recipe"]["published"]["DirtyMNIST, scratch"]["rows"].keys()
     assert rows["lle"]["ambiguous_auroc"]["published"] == 0.9201 and "(92.01)" in result.out
     assert "**Stand-in:** ambiguous-test takes the place of Ambiguous-MNIST" in result.out
     assert len(list(Path("out/models").iterdir())) == 1  # The network that the methods share.
@@ -230,6 +230,7 @@ def test_a_claim_is_judged_on_the_means_and_can_fail():
     assert tables["t"]["rows"]["a"]["auroc"]["deviation"] == pytest.approx(np.std(scores["a"], ddof=1))
     orders = [(["a", "b", 0.5], 0), (["b", "a"], 0), (["a", "b"], 0.1), (["b", "a"], -0.1), (["a", "c"], 0)]
     claims = [Claim(text="", metric="auroc", order=order, by=by) for order, by in orders]
+    assert next(check_claims(claims, tables))["holds_by_seed"] == [True, False]
     assert [claim["holds"] for claim in check_claims(claims, tables)] == [True, False, False, True, None]
 
 

@@ -83,6 +83,12 @@ class Claim(Part):
     by: float = 0.0
     """The least gap. A negative one allows a tie."""
 
+    @model_validator(mode="after")
+    def _names_a_row(self) -> Self:
+        if not any(isinstance(each, str) for each in self.order):
+            raise ValueError("order should name a row")
+        return self
+
 
 class Published(Part):
     """A table of the source, as it prints its figures."""

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import pairwise
+from itertools import pairwise, repeat
 from statistics import fmean, stdev
 from typing import NamedTuple
 
@@ -85,18 +85,23 @@ def _published(recipe: Recipe, table: str, row: str, metric: str) -> float | Non
 def check_claims(claims: Iterable[Claim], tables: Mapping[str, Document]) -> Iterator[Document]:
     """Judge each claim in every table that has its rows. One that no table can judge has `holds` null."""
     for claim in claims:
-        judged = False
-        for name, table in tables.items():
-            try:
-                means = [
-                    table["rows"][each][claim.metric]["mean"] if isinstance(each, str) else each for each in claim.order
-                ]
-            except KeyError:
-                continue
-            judged, holds = True, all(first - second > claim.by for first, second in pairwise(means))
-            yield {"text": claim.text, "table": name, "metric": claim.metric, "values": means, "holds": holds}
-        if not judged:
-            yield {"text": claim.text, "table": None, "metric": claim.metric, "values": [], "holds": None}
+        rows = [each for each in claim.order if isinstance(each, str)]
+        able = {
+            name: table["rows"]
+            for name, table in tables.items()
+            if all(claim.metric in table["rows"].get(row, ()) for row in rows)
+        }
+        about = {"text": claim.text, "metric": claim.metric}
+        for name, table in able.items():
+            columns = (
+                table[each][claim.metric]["seeds"] if isinstance(each, str) else repeat(each) for each in claim.order
+            )
+            seeds = list(zip(*columns, strict=False))  # [seeds, order]
+            means = list(map(fmean, zip(*seeds, strict=True)))
+            holds, *by_seed = (all(a - b > claim.by for a, b in pairwise(values)) for values in (means, *seeds))
+            yield about | {"table": name, "values": means, "holds": holds, "holds_by_seed": by_seed}
+        if not able:
+            yield about | {"table": None, "values": [], "holds": None, "holds_by_seed": []}
 
 
 def to_markdown(report: Document, plots: Sequence[Plot]) -> str:
@@ -172,4 +177,6 @@ def _claim(claim: Document) -> str:
     if claim["holds"] is None:
         return f"- Not measured: {claim['text']}."
     values = ", ".join(_number(value, claim["metric"]) for value in claim["values"])
-    return f"- {'Holds' if claim['holds'] else '**Does not hold**'} in {claim['table']}: {claim['text']} ({values})."
+    by_seed = claim["holds_by_seed"]
+    seeds = f"; true in {sum(by_seed)} of {len(by_seed)} seeds" if len(by_seed) > 1 else ""
+    return f"- {'Holds' if claim['holds'] else '**Does not hold**'} in {claim['table']}: {claim['text']} ({values}{seeds})."

@@ -102,6 +102,14 @@ def test_stage_two_puts_new_heads_on_the_frozen_network_of_stage_one(task, comma
     assert kept < 0.1 * new
 
 
+def test_a_short_run_ends_with_the_statistics_of_its_final_weights(task, command):
+    ok(*command, "--batch-size", 200, "--val", task.test, "--method", "map")
+    classifier = rlle.load()
+    convolution, norm = classifier.backbone[:2]
+    maps = convolution(torch.stack([classifier.preprocess(path) for path in task.train.glob("*/*")]))
+    torch.testing.assert_close(norm.running_var, maps.var((0, 2, 3)), rtol=0.01, atol=0)
+
+
 def test_the_size_comes_from_small_images_and_the_seed_decides_the_weights():
     digits = [
         "finetune",

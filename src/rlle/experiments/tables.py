@@ -176,7 +176,7 @@ def _number(value: float, metric: str) -> str:
 def _claim(claim: Document) -> str:
     if claim["holds"] is None:
         return f"- Not measured: {claim['text']}."
+    verdict, by_seed = "Holds" if claim["holds"] else "**Does not hold**", claim["holds_by_seed"]
     values = ", ".join(_number(value, claim["metric"]) for value in claim["values"])
-    by_seed = claim["holds_by_seed"]
     seeds = f"; true in {sum(by_seed)} of {len(by_seed)} seeds" if len(by_seed) > 1 else ""
-    return f"- {'Holds' if claim['holds'] else '**Does not hold**'} in {claim['table']}: {claim['text']} ({values}{seeds})."
+    return f"- {verdict} in {claim['table']}: {claim['text']} ({values}{seeds})."

@@ -1,7 +1,7 @@
 title: An ensemble against a sub-ensemble in one time budget
 source: From probly's ensemble and sub-ensemble notebook.
 protocol: budget
-seeds: 3
+seeds: 2
 seconds: 60
 data:
   train: {source: builtin:mnist:train, local: small/mnist.npz:train}

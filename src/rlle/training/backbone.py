@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
+from itertools import islice
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.swa_utils import update_bn
 
 from rlle.config import FinetuneSettings
 from rlle.data.augmentation import augment
@@ -24,7 +26,8 @@ from rlle.training.plans import Plan
 from rlle.training.resuming import Snapshots
 from rlle.training.schedule import Schedule
 
-CHECK_EVERY = 50
+_CHECK_EVERY = 50
+_STEPS_TO_SETTLE, _BATCHES_TO_MEASURE = 200, 8
 # Compiling takes about a minute, which a run of this many pixels on one GPU should win back.
 _PIXELS_WORTH_COMPILING = 500_000 * 224 * 224
 
@@ -73,11 +76,13 @@ class BackboneRun:
                 with nullcontext() if self._plan.frozen_statistics else uninterrupted():
                     loss = self.step(step, pixels, labels)
                 saving = snapshots.due or step == steps - 1  # Calibrating and saving may yet fail.
-                if saving or step % CHECK_EVERY == 0:
+                if saving or step % _CHECK_EVERY == 0:
                     check(loss, step + 1)
                 if saving:
                     snapshots.save(step + 1, *state)
                 advance(1)
+        if not self._plan.frozen_statistics and steps < _STEPS_TO_SETTLE:
+            self._measure_statistics(feed)
         ranks().copy_leader(self._classifier)
 
     def step(self, step: int, pixels: Tensor, labels: Tensor) -> Tensor:
@@ -101,6 +106,12 @@ class BackboneRun:
             self._done = step + 1
         optimizer.zero_grad()
         return loss.detach()
+
+    def _measure_statistics(self, feed: Feed) -> None:
+        """After a short run, BatchNorm's running averages still hold their start and the first steps."""
+        backbone = self._classifier.backbone
+        with closing(feed.batches(self._schedule)) as batches:
+            update_bn((self._normalise(pixels) for pixels, _ in islice(batches, _BATCHES_TO_MEASURE)), backbone)
 
     def _seed(self, text: str) -> None:
         seed = int.from_bytes(digest_of(text)[:7])

@@ -1,4 +1,4 @@
-"""Run the CUDA tests, then time a joint epoch and `score` on ViT-B/16 against plain autocast loops.
+"""Run the CUDA tests, then time joint epochs and `score` on ViT-B/16 against plain autocast loops.
 
     python benchmarks/gpu.py [--images 4096] [--no-tests]
 
@@ -12,6 +12,10 @@ import os
 import shutil
 import subprocess
 import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -27,8 +31,9 @@ import rlle
 from rlle.config import RuntimeSettings
 from rlle.data.textures import texture
 from rlle.runtime.device import choose_compute
+from rlle.runtime.events import listening
 
-CLASSES, LABELLED, STRANGE = 8, 32, 16
+CLASSES, LABELLED, STRANGE, EPOCHS = 8, 32, 16, 4
 
 
 def write_jpegs(folder: Path, count: int, seed: int) -> Path:
@@ -42,7 +47,7 @@ def write_jpegs(folder: Path, count: int, seed: int) -> Path:
     return folder
 
 
-def plain_epoch(name: str, weights: Path, train: Path, strange: Path, device: str, workers: int) -> float:
+def plain_epochs(name: str, weights: Path, train: Path, strange: Path, device: str, workers: int) -> float:
     """Return the seconds for as many steps as rlle takes, of as many images, augmented in the loader's workers."""
     network = timm.create_model(name, checkpoint_path=weights).to(device).train()
     transform = plain.transform_of(network, training=True)
@@ -54,8 +59,8 @@ def plain_epoch(name: str, weights: Path, train: Path, strange: Path, device: st
     dtype = plain.half_precision() if device == "cuda" else torch.bfloat16
     scaler = torch.GradScaler(device, enabled=dtype == torch.float16)
 
-    def epoch() -> None:
-        for batch, labels in loader:
+    def epochs() -> None:
+        for batch, labels in chain.from_iterable([loader] * EPOCHS):
             optimizer.zero_grad()
             with torch.autocast(device, dtype):
                 loss = torch.nn.functional.cross_entropy(network(batch.to(device)), labels.to(device))
@@ -63,7 +68,22 @@ def plain_epoch(name: str, weights: Path, train: Path, strange: Path, device: st
             scaler.step(optimizer)
             scaler.update()
 
-    return timed(epoch)
+    return timed(epochs)
+
+
+def joint_seconds(**options: object) -> float:
+    """Run `finetune`, and return the seconds of its joint phase: decoding, the steps and the snapshots."""
+    seconds: dict[str, float] = {}
+
+    @contextmanager
+    def stopwatch(title: str, *_: object) -> Iterator[object]:
+        started = time.perf_counter()
+        yield lambda _: None
+        seconds[title] = time.perf_counter() - started
+
+    with listening(stopwatch):
+        rlle.finetune(**options)
+    return seconds.get("Loading the images", 0) + seconds["Finetuning the backbone"]
 
 
 def main() -> int:
@@ -92,12 +112,11 @@ def main() -> int:
             shutil.copytree(train, inbox / str(copy))
         val = write_jpegs(work / "val", 24, 3)
 
-        def our_epoch(images: Path) -> float:
-            options = {"mode": "joint", "epochs": 1, "head_steps": 100, "device": device, "output": model}
-            report = rlle.finetune(
+        def our_epochs(images: Path) -> float:
+            options = {"mode": "joint", "epochs": EPOCHS, "head_steps": 100, "device": device, "output": model}
+            return joint_seconds(
                 backbone=f"timm:{name}", weights=weights, data=images, val=val, repulsion=strange, **options
             )
-            return report["training_seconds"]["backbone"]
 
         def our_scoring(images: Path) -> float:
             return timed(lambda: list(rlle.score(images, model=model, device=device)))
@@ -106,10 +125,10 @@ def main() -> int:
             return timed(lambda: plain.timm_loop(name, weights, images, device=device, batch_size=128, workers=workers))
 
         sides = {
-            f"A joint epoch, {count:,} images, decoded beforehand by rlle": (
+            f"{EPOCHS} joint epochs of {count:,} images": (
                 train,
-                our_epoch,
-                lambda images: plain_epoch(name, weights, images, strange, device, workers),
+                our_epochs,
+                lambda images: plain_epochs(name, weights, images, strange, device, workers),
             ),
             f"`score`, {4 * count:,} JPEGs": (inbox, our_scoring, plain_scoring),
         }

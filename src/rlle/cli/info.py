@@ -12,7 +12,7 @@ from rlle.reports.summaries import model_summary
 
 def info(
     file: Annotated[
-        str | None, typer.Argument(metavar="[FILE]", help="The checkpoint.", show_default=DEFAULT_CHECKPOINT)
+        str | None, typer.Argument(metavar="FILE", help="The checkpoint.", show_default=DEFAULT_CHECKPOINT)
     ] = None,
     json: Annotated[bool, switch("--json", "Print everything, as JSON.")] = False,
 ) -> None:

@@ -13,7 +13,7 @@ from rlle.reports.summaries import recipe_list
 
 def run(
     recipe: Annotated[
-        str | None, typer.Argument(metavar="[RECIPE]", help="A name or a YAML file. Without one, lists the recipes.")
+        str | None, typer.Argument(metavar="RECIPE", help="A name or a YAML file. Without one, lists the recipes.")
     ] = None,
     preset: Annotated[
         str, typer.Option(metavar="NAME", help="full is the published protocol; reduced takes minutes on two cores.")

@@ -87,7 +87,7 @@ def documented_commands():
             yield pytest.param(line.partition("|")[0], id=f"{page.stem}: {line[:40]}")
 
 
-@pytest.mark.parametrize("line", documented_commands())
+@pytest.mark.parametrize("line", list(documented_commands()))
 def test_every_command_in_the_docs_runs(line, task, model):
     """As typed, but for a tiny backbone and few steps. Experiments are resolved only: test_run.py runs them."""
     folders = {"photos": task.train.parent, "unlabelled": task.repulsion, "from-the-field": task.test}

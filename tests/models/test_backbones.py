@@ -83,6 +83,7 @@ def test_transformers_backbone_without_a_classifier_needs_finetuning_and_takes_i
     transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained("saved")
     assert "no classifier" in run("attach", "--backbone", "hf:saved").error
     command = ["finetune", "--backbone", "hf:saved", "--data", task.train, "--method", "lle", "--head-steps", 100]
+    command += ["--head-lr", 0.01]
     ok(*command)
     inputs = torch.randn(2, 3, 32, 32)
     torch.testing.assert_close(rlle.load().features(inputs), network(inputs).last_hidden_state[:, 0])

@@ -160,13 +160,15 @@ def test_the_format_2_fixture_still_scores_alike(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "norm"), [("resnet18", 66.9183), ("resnet50", 4651.12), ("resnet10-slim", 9.16797), ("mlp", 2.8591)]
+    ("name", "norm"), [("resnet18", 66.9183), ("resnet50", 4651.12), ("resnet10-slim", 9.16797), ("mlp", 2.7963)]
 )
 def test_the_small_networks_are_what_format_2_means_by_their_names(name, norm):
     """Weights that follow from each tensor's name and shape stand in for checkpoints too large to keep."""
     network = NETWORKS[name](12).eval()
     for key, tensor in network.state_dict().items():
-        if tensor.ndim > 1:
+        if key.endswith("bias"):
+            tensor.zero_()
+        elif tensor.ndim > 1:
             pattern = torch.arange(tensor.numel()).double().add(sum(key.encode())).square().sin()
             tensor.copy_(pattern.view(tensor.shape) * 2 / tensor[0].numel() ** 0.5)
     assert network(torch.linspace(-1, 1, 432).view(1, 3, 12, 12)).norm().item() == pytest.approx(norm, rel=1e-3)

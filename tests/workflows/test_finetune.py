@@ -116,7 +116,7 @@ def test_thin_and_imbalanced_classes_train_with_a_warning(task):
 
 def test_too_few_calibration_images_are_announced(task):
     result = ok(*task.finetune, "--data", write_classes(Path("d"), {"red": 4, "blue": 4}, 0))
-    assert f"takes 19 calibration images, and this model has {result.json['calibration']['n']}." in result.err
+    assert f"takes 19 calibration images, and the model has {result.json['calibration']['n']}." in result.err
     assert result.json["calibration"]["novelty_threshold"] is None
 
 

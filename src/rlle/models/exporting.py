@@ -34,12 +34,14 @@ class _Scorer(nn.Module):
         features = self.classifier.features(self.normalise(pixels))
         with _Portable():
             prediction = self._predict.at_once(features)
+            # It may be one of the uncertainties, and torch 2.9 gives one tensor only one name.
+            novelty = torch.maximum(prediction.novelty, prediction.novelty)
             if (calibration := self._calibration) is None:
-                return prediction.log_probs.exp(), *prediction.uncertainty, prediction.novelty
+                return prediction.log_probs.exp(), *prediction.uncertainty, novelty
             at_least_as_novel = (calibration.scores["novelty"] >= prediction.novelty[:, None]).double().sum(1)
             p_values = (1 + at_least_as_novel) / (1 + len(calibration))
             probabilities = temper(prediction.log_probs, calibration.temperature).exp()
-        return probabilities, *prediction.uncertainty, prediction.novelty, p_values
+        return probabilities, *prediction.uncertainty, novelty, p_values
 
     def expected(self, pixels: Tensor) -> dict[str, Tensor]:
         """Return what `score` gives in float32, by its own route."""
@@ -113,7 +115,7 @@ def _checked(content: bytes, scorer: _Scorer, checkpoint: Checkpoint) -> dict[st
     pixels = example_pixels(checkpoint.classifier.preprocessing.size, _CHECKED_IMAGES)
     try:
         session = runtime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-        batches = [session.run(None, {"pixels": batch.numpy()}) for batch in (pixels[:1], pixels[1:])]
+        batches = [session.run(scorer.outputs, {"pixels": batch.numpy()}) for batch in (pixels[:1], pixels[1:])]
     except Exception as error:  # Its exceptions share no base class.
         raise RlleError(f"ONNX Runtime can't run the exported model: {first_line(error)}.") from error
     columns = zip(scorer.outputs, *batches, strict=True)

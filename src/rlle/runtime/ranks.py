@@ -131,5 +131,18 @@ def _distributed() -> Any:
 
     if not torch.distributed.is_initialized():
         on_gpus = torch.cuda.is_available() and torch.distributed.is_nccl_available()
-        torch.distributed.init_process_group("cpu:gloo,cuda:nccl" if on_gpus else "gloo", timeout=_PATIENCE)
+        with _output_discarded():  # torch 2.9's Gloo greets on standard output, among the rows.
+            torch.distributed.init_process_group("cpu:gloo,cuda:nccl" if on_gpus else "gloo", timeout=_PATIENCE)
     return torch.distributed
+
+
+@contextmanager
+def _output_discarded() -> Iterator[None]:
+    output, nowhere = os.dup(1), os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, 1)
+    try:
+        yield
+    finally:
+        os.dup2(output, 1)
+        os.close(output)
+        os.close(nowhere)

@@ -215,7 +215,7 @@ def test_sub_ensembles_fill_the_budget_by_the_clock(data, monkeypatch):
     report, _ = run_reduced("sub-ensembles", data, "finetune.image_size=8", "finetune.batch_size=8")
     assert counts == [2, 3, 64, 160, 80, 30]
     assert means(report, "one budget", "seconds") == {"ensemble": 45, "sub-ensemble": 55, "fs-rlle": 22.5}
-    assert means(report, "one budget", "per_network") == {"sub-ensemble": 80 / 3}
+    assert means(report, "one budget", "per_network") == {"sub-ensemble": 80 / 4}
 
 
 def test_rejection_drops_the_most_uncertain_first():

@@ -21,6 +21,7 @@ from rlle.errors import InputError, RlleError, first_line, is_disk_full
 from rlle.runtime.ranks import ranks
 
 _INTERRUPTED, _TERMINATED = 130, 143
+_IMPORT_SECONDS = 8
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 for command in (
@@ -56,7 +57,10 @@ def process() -> int:
     """Run a command as a whole process."""
     # Importing torch makes a million objects that live to the end. Looking for garbage among them, again and again
     # and once more at the exit, takes a fifth of a short run.
-    gc.set_threshold(200_000, 20, 100)
+    usual = threading.Timer(_IMPORT_SECONDS, gc.set_threshold, gc.get_threshold())
+    usual.daemon = True
+    usual.start()
+    gc.set_threshold(200_000)
     try:
         return main()
     finally:

@@ -47,7 +47,8 @@ class Budget(Recipe):
 def run(recipe: Budget, bench: Bench) -> Outcome:
     caption = (
         f"{recipe.seconds:g} s each. All training counts: the backbone, its one pass for features, and the heads. "
-        "Reading the images first, and calibrating afterwards, count for no row."
+        "Reading the images first, and calibrating afterwards, count for no row. "
+        "Per network divides by as many networks as the whole budget holds at their measured pace."
     )
     outcome, cells = Outcome(captions={_TABLE: caption}), {name: list[Document]() for name in recipe.arms}
     for seed, (name, arm) in product(range(recipe.seeds), recipe.arms.items()):
@@ -60,9 +61,11 @@ def run(recipe: Budget, bench: Bench) -> Outcome:
     for seed, (name, arm) in product(range(recipe.seeds), recipe.arms.items()):
         metrics = cells[name][seed]["metrics"]
         if networks and arm.fill == "heads":
-            metrics = metrics | {"per_network": metrics["members"] / networks[seed]["metrics"]["members"]}
+            theirs = networks[seed]["metrics"]
+            possible = max(theirs["members"], theirs["members"] * recipe.seconds // max(theirs["seconds"], 0.01))
+            metrics = metrics | {"per_network": metrics["members"] / possible}
         if arm.fill and metrics["members"] >= _MOST[arm.fill]:
-            outcome.captions[_TABLE] += f" In seed {seed}, {name} reached rlle's limit with time left: lower `seconds`."
+            outcome.captions[_TABLE] += f" In seed {seed}, {name} stopped at rlle's limit of {_MOST[arm.fill]:,}."
         outcome.records.append(Record(_TABLE, name, seed, metrics))
     outcome.curves = {"rejected": _REJECTED.tolist(), "log10_mi_edges": _LOG_MI_EDGES.tolist()} | {
         key: {name: [cell["curves"][key] for cell in seeds] for name, seeds in cells.items()}
@@ -144,8 +147,8 @@ def _histograms(curves: Document, grid: np.ndarray) -> None:
     for axes, name in zip(grid[0], curves["known_mi"], strict=True):
         for key, label, colour in (("known_mi", "test", BLUE), ("strange_mi", "OOD", OTHER_COLOURS[0])):
             shares = 100 * np.mean(curves[key][name], axis=0)
-            axes.stairs(shares, 10**_LOG_MI_EDGES, fill=True, alpha=0.55, color=colour, label=label)
-        axes.set(title=name, xscale="log", xlabel="Mutual information, nats", ylabel="Images %")
+            axes.stairs(shares, _LOG_MI_EDGES, fill=True, alpha=0.55, color=colour, label=label)
+        axes.set(title=name, xlabel="log₁₀ of the mutual information in nats", ylabel="Images %")
     grid[0, 0].legend()
 
 

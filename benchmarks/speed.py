@@ -3,10 +3,9 @@
     pip install '.[openvino]'
     python benchmarks/speed.py DATA [--only PART...] [--share 0.1]
 
-It takes about half an hour on two cores, most of it in the peers. Where rlle's side is short, it runs before and
-after its peer, and the mean counts. The plain loops
-run in processes of their own, since rlle tunes the allocator. Loading models and decoding count;
- importing counts only for whole processes.
+It takes about half an hour on two cores, most of it in the peers. Where rlle's side is short, it runs before and after
+its peer, and the mean counts. The plain loops run in processes of their own, since rlle tunes the allocator. Loading
+models and decoding count; importing counts only for whole processes.
 """
 
 import argparse

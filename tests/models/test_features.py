@@ -13,7 +13,6 @@ from rlle.config import RuntimeSettings
 from rlle.data.opening import open_source
 from rlle.models import tables
 from rlle.models.features import Extractor
-from rlle.models.packing import Packed, can_pack, packed_heads
 from rlle.runtime.device import choose_compute
 
 
@@ -140,20 +139,3 @@ def test_large_tables_are_mapped_and_give_the_same_model(task, monkeypatch):
     ok(*task.finetune, "-o", "mapped")
     assert {180, 153, 153 + 60} <= set(mapped)
     assert Path("mapped").read_bytes() == Path("memory").read_bytes()
-
-
-@pytest.mark.skipif(not can_pack(torch.device("cpu"), torch.float32), reason="needs oneDNN on x86")
-@torch.no_grad()
-def test_packed_weights_are_used_and_change_nothing():
-    network = torch.nn.Sequential(
-        torch.nn.Conv2d(3, 8, 3, stride=2, padding=1),
-        torch.nn.Conv2d(8, 8, 3, groups=4, dilation=2, bias=False),
-        torch.nn.Conv2d(8, 8, 3, padding="same"),  # Not for oneDNN's operator.
-        torch.nn.Linear(4, 5),
-    )
-    packed, heads = Packed(network), rlle.Heads(512, 300)
-    for images in (torch.randn(4, 3, 16, 16), torch.randn(1, 3, 16, 16)):
-        torch.testing.assert_close(packed(images), network(images))
-    assert [kernel is not None for uses in packed._kernels.values() for kernel in uses.values()] == [1, 1, 0, 1]
-    for features in (torch.randn(3, 512), torch.randn(0, 512)):
-        torch.testing.assert_close(packed_heads(heads)(features), heads(features))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
+from rlle.models.class_token import skip_unused_tokens
 from rlle.models.packing import Packed, can_pack
 from rlle.runtime.device import Compute
 
@@ -27,6 +28,7 @@ def for_inference(backbone: nn.Module, example: Tensor, compute: Compute) -> nn.
             for parameter in module.parameters(recurse=False):
                 parameter.data = parameter.data.to(compute.dtype)
     network = channels_last(network.to(compute.device))
+    skip_unused_tokens(network, example, compute)
     return Packed(network) if can_pack(compute.device, compute.dtype) else network
 
 

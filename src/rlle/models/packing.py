@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from rlle.core.heads import Heads
+from rlle.models.winograd import Kernel, Winograd
 
-_Kernel = Callable[[Tensor], Tensor]
 _LARGE_HEADS = 1 << 20
 
 
@@ -39,7 +39,7 @@ class Packed(nn.Module):
         super().__init__()
         self.network = network
         # By identity, so that a weight that the network computes as it runs is left alone.
-        self._kernels: dict[int, dict[object, _Kernel | None]] = {id(weight): {} for weight in network.parameters()}
+        self._kernels: dict[int, dict[object, Kernel | None]] = {id(weight): {} for weight in network.parameters()}
 
     def forward(self, inputs: Tensor) -> Tensor:
         with _Redirection(self._kernels):
@@ -48,7 +48,7 @@ class Packed(nn.Module):
 
 
 class _Redirection(TorchFunctionMode):
-    def __init__(self, kernels: dict[int, dict[object, _Kernel | None]]) -> None:
+    def __init__(self, kernels: dict[int, dict[object, Kernel | None]]) -> None:
         self._kernels = kernels
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
@@ -73,7 +73,7 @@ class _Redirection(TorchFunctionMode):
         kernel = known[use]
         return function(*arguments) if kernel is None else kernel(inputs.to(weight.dtype))
 
-    def _tried(self, pack: Callable[..., _Kernel], inputs: Tensor, weight: Tensor, rest: list[Any]) -> _Kernel | None:
+    def _tried(self, pack: Callable[..., Kernel], inputs: Tensor, weight: Tensor, rest: list[Any]) -> Kernel | None:
         if rest and rest[0] is not None and id(rest[0]) not in self._kernels:
             return None
         try:
@@ -86,14 +86,25 @@ class _Redirection(TorchFunctionMode):
 
 def _pack_convolution(
     example: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any, groups: int
-) -> _Kernel:
+) -> Kernel:
     geometry = (list(padding), list(stride), list(dilation), groups)
+    direct = _pack_direct(example, weight, bias, *geometry)
+    if geometry == ([1, 1], [1, 1], [1, 1], 1) and Winograd.suits(weight):
+        return Winograd(weight, bias, direct, _pack_products)
+    return direct
+
+
+def _pack_products(example: Tensor, weight: Tensor, groups: int) -> Kernel:
+    return _pack_direct(example, weight, None, [0, 0], [1, 1], [1, 1], groups)
+
+
+def _pack_direct(example: Tensor, weight: Tensor, bias: Tensor | None, *geometry: object) -> Kernel:
     packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, list(example.shape))
     return lambda inputs: torch.ops.mkldnn._convolution_pointwise(
         inputs.contiguous(memory_format=torch.channels_last), packed, bias, *geometry, "none", [], ""
     )
 
 
-def _pack_linear(example: Tensor, weight: Tensor, bias: Tensor | None = None) -> _Kernel:
+def _pack_linear(example: Tensor, weight: Tensor, bias: Tensor | None = None) -> Kernel:
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, example.numel() // example.shape[-1])
     return lambda inputs: torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), packed, bias, "none", [], "")

@@ -168,7 +168,7 @@ def process_seconds(*words: object) -> float:
 
 def one_image(bench: Bench) -> Iterator[Row]:
     command = ("-m", "rlle", "score", bench.jpegs(8)[0] / "00000.jpg", "--model", bench.clothing_model())
-    rounds = [(process_seconds(*command), process_seconds("-c", "import torch, timm")) for _ in range(5)]
+    rounds = [(process_seconds(*command), process_seconds("-c", "import torch, timm")) for _ in range(9)]
     ours, peer = map(median, zip(*rounds, strict=True))
     work = "`score`, one image, whole process"
     yield Row(work, f"{ours:.1f} s", f"`import torch, timm`: {peer:.1f}", ours / peer, 1.2, at_most=True)

@@ -211,6 +211,16 @@ def test_cropping_equals_torchvisions_resize_then_crop(size):
     np.testing.assert_allclose(preprocessing.crop(image), expected, atol=1)
 
 
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("size", [(1000, 750), (128, 128), (131, 700)])
+def test_shrinking_a_large_picture_equals_pillows_but_for_rounding(size, interpolation):
+    image = Image.fromarray(np.random.default_rng(0).integers(256, size=(*size, 3), dtype=np.uint8))
+    preprocessing = Preprocessing(size=(56, 48), resize=64, interpolation=interpolation, mean=(0, 0, 0), std=(1, 1, 1))
+    expected = transforms.CenterCrop((56, 48))(transforms.Resize(64, Image.Resampling[interpolation.upper()])(image))
+    error = np.abs(preprocessing.crop(image).astype(int) - expected)
+    assert error.max() <= 2 and error.mean() < 0.05
+
+
 @pytest.mark.skipif(not (SHARED / "tools").is_dir(), reason="needs the benchmark data's everyday image generator")
 def test_everyday_files_are_each_read_right(model):
     photo = min((SHARED / "data/objects").glob("*.jpg"))

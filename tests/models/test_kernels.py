@@ -58,6 +58,37 @@ def test_winograd_runs_where_it_pays_and_equals_a_float64_convolution(shape, opt
     assert seen == tiles
 
 
+@needs_packing
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("activation", [nn.ReLU(), nn.Identity()])
+@pytest.mark.parametrize("size", [(8, 12), (2, 2), (7, 8)])
+@torch.no_grad()
+def test_pooling_equals_pytorchs(dtype, activation, size):
+    torch.manual_seed(0)
+    images = torch.randn(3, 5, *size).to(dtype)
+    for layer in (nn.MaxPool2d(3, 2, 1), nn.MaxPool2d(3, 2, 1, ceil_mode=True), nn.MaxPool2d(2)):
+        network = nn.Sequential(activation, layer)
+        assert torch.equal(Packed(network)(images), network(images))
+    images[0, 0, 1, 1] = -torch.nan
+    assert Packed(nn.MaxPool2d(3, 2, 1))(images)[0, 0, 0, 0].isnan()
+
+
+@needs_packing
+@torch.no_grad()
+def test_the_usual_pooling_records_no_places(monkeypatch):
+    monkeypatch.delattr(torch, "max_pool2d")
+    assert Packed(nn.MaxPool2d(3, 2, 1))(torch.arange(8.0).view(1, 1, 2, 4)).tolist() == [[[[5, 7]]]]
+
+
+@needs_packing
+@torch.no_grad()
+def test_a_bfloat16_stem_equals_a_float64_convolution():
+    torch.manual_seed(0)
+    layer, images = nn.Conv2d(3, 8, 7, stride=2, padding=3).bfloat16(), torch.randn(2, 3, 17, 20).bfloat16()
+    fast = Packed(layer)(images)
+    torch.testing.assert_close(fast.double(), layer.double()(images.double()), atol=1e-4, rtol=2**-7)
+
+
 def timm_vit(pool):
     return timm.models.VisionTransformer(32, 8, num_classes=0, global_pool=pool, embed_dim=16, depth=2, num_heads=2)
 

@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal
 
 import numpy as np
+import torch
 from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, model_serializer
 
@@ -10,6 +11,9 @@ from rlle.config import BitDepth, Count, Positive
 from rlle.data.pixels import Decoding, shrunk
 
 Side = Annotated[int, Field(ge=1, le=8192)]
+
+# With these, PyTorch shrinks a large photo several times as fast as Pillow, to the same pixels but for rounding.
+_VECTORISED = ("bilinear", "bicubic") if torch.backends.cpu.get_cpu_capability().startswith("AVX") else ()
 
 
 class Preprocessing(BaseModel):
@@ -72,6 +76,9 @@ class Preprocessing(BaseModel):
         full_height, full_width = self._resized(image)
         left, top = round((full_width - width) / 2), round((full_height - height) / 2)
         across, down = image.width / full_width, image.height / full_height
+        if min(across, down) >= 2 and self.interpolation in _VECTORISED:
+            whole = _resampled_by_torch(image, (full_height, full_width), self.interpolation)
+            return whole[top : top + height, left : left + width]
         # Resampling only what the crop keeps gives the pixels of resize-then-crop, for less work.
         right, bottom = min((left + width) * across, image.width), min((top + height) * down, image.height)
         resampling = Image.Resampling[self.interpolation.upper()]
@@ -84,3 +91,8 @@ class Preprocessing(BaseModel):
         else:
             height, width = self.resize
         return max(height, self.size[0]), max(width, self.size[1])
+
+
+def _resampled_by_torch(image: Image.Image, size: tuple[int, int], interpolation: str) -> np.ndarray:
+    pixels = torch.from_numpy(np.array(image))[None].permute(0, 3, 1, 2)
+    return torch.nn.functional.interpolate(pixels, size, mode=interpolation, antialias=True)[0].permute(1, 2, 0).numpy()

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from rlle.core.heads import Heads
+from rlle.models.pooling import max_pool
 from rlle.models.winograd import Kernel, Winograd
 
 _LARGE_HEADS = 1 << 20
@@ -52,6 +53,8 @@ class _Redirection(TorchFunctionMode):
         self._kernels = kernels
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        if function is nn.functional.max_pool2d:
+            return max_pool(*arguments, **(options or {}))
         pack = (
             _pack_convolution
             if function is torch.conv2d
@@ -88,10 +91,18 @@ def _pack_convolution(
     example: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any, groups: int
 ) -> Kernel:
     geometry = (list(padding), list(stride), list(dilation), groups)
+    if weight.dtype == torch.bfloat16 and weight.shape[1] == 3 and groups == 1:
+        # The processor multiplies bfloat16 in pairs, and an odd channel out takes a slower kernel.
+        stem = _pack_direct(_with_fourth_channel(example), _with_fourth_channel(weight), bias, *geometry)
+        return lambda inputs: stem(_with_fourth_channel(inputs))
     direct = _pack_direct(example, weight, bias, *geometry)
     if geometry == ([1, 1], [1, 1], [1, 1], 1) and Winograd.suits(weight):
         return Winograd(weight, bias, direct, _pack_products)
     return direct
+
+
+def _with_fourth_channel(tensor: Tensor) -> Tensor:
+    return nn.functional.pad(tensor.permute(0, 2, 3, 1), (0, 1)).permute(0, 3, 1, 2)
 
 
 def _pack_products(example: Tensor, weight: Tensor, groups: int) -> Kernel:

@@ -44,6 +44,7 @@ from rlle.training.plans import joint_plan
 from rlle.training.schedule import Schedule, steps_for
 
 RESNET_18 = "resnet18.a1_in1k"
+JPEGS = 2000
 COMPUTE = choose_compute(RuntimeSettings(device="cpu"))
 HAS_BF16 = COMPUTE.precision == "bf16"
 
@@ -111,10 +112,12 @@ def scoring(title: str, name: str, images: int, target: float, plain_target: flo
             ours = score_rate(model, *(fewer := bench.jpegs(images // 4)), precision="fp32")
             yield Row(f"in float32, {fewer[1]} JPEGs", f"{ours:.1f} images/s", against, ours / peer, plain_target)
 
+        folder, count = bench.jpegs(JPEGS)  # Only timm's loop is too slow for all of them.
         compiling = timed(lambda: list(rlle.score(folder / "00000.jpg", model=model, runtime="openvino")))
         bare = plain.bare_openvino(name, weights, COMPUTE.precision)
         before, ours, after = bare(8), score_rate(model, folder, count, runtime="openvino"), bare(8)
-        peer, work = fmean([before, after]), f"with `--runtime openvino` (compiled once, in {compiling:.0f} s)"
+        peer = fmean([before, after])
+        work = f"with `--runtime openvino`, {count:,} JPEGs (compiled once, in {compiling:.0f} s)"
         yield Row(work, f"{ours:.1f} images/s", f"OpenVINO, no decoding: {peer:.1f}", ours / peer, 0.8)
 
     return rows
@@ -243,8 +246,8 @@ def many_classes(bench: Bench) -> Iterator[Row]:
 
 
 PARTS = {
-    "resnet18": scoring("ResNet-18", RESNET_18, 2000, 4, 2),
-    "resnet50": scoring("ResNet-50", "resnet50.a1_in1k", 2000, 4, 2),
+    "resnet18": scoring("ResNet-18", RESNET_18, JPEGS, 4, 2),
+    "resnet50": scoring("ResNet-50", "resnet50.a1_in1k", JPEGS, 4, 2),
     "vit": scoring("ViT-B/16", "vit_base_patch16_224", 256, 3, 1.1),
     "overhead": heads_overhead,
     "photos": large_photos,

@@ -3,7 +3,6 @@
 from typing import Annotated, Any, Literal
 
 import numpy as np
-import torch
 from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, model_serializer
 
@@ -11,9 +10,6 @@ from rlle.config import BitDepth, Count, Positive
 from rlle.data.pixels import Decoding, shrunk
 
 Side = Annotated[int, Field(ge=1, le=8192)]
-
-# With these, PyTorch shrinks a large photo several times as fast as Pillow, to the same pixels but for rounding.
-_VECTORISED = ("bilinear", "bicubic") if torch.backends.cpu.get_cpu_capability().startswith("AVX") else ()
 
 
 class Preprocessing(BaseModel):
@@ -76,7 +72,7 @@ class Preprocessing(BaseModel):
         full_height, full_width = self._resized(image)
         left, top = round((full_width - width) / 2), round((full_height - height) / 2)
         across, down = image.width / full_width, image.height / full_height
-        if min(across, down) >= 2 and self.interpolation in _VECTORISED:
+        if min(across, down) >= 2 and _torch_is_faster(self.interpolation):
             whole = _resampled_by_torch(image, (full_height, full_width), self.interpolation)
             return whole[top : top + height, left : left + width]
         # Resampling only what the crop keeps gives the pixels of resize-then-crop, for less work.
@@ -93,6 +89,15 @@ class Preprocessing(BaseModel):
         return max(height, self.size[0]), max(width, self.size[1])
 
 
+def _torch_is_faster(interpolation: str) -> bool:
+    """With AVX, PyTorch shrinks a large photo several times as fast as Pillow, to the same pixels but for rounding."""
+    import torch  # Not at the top: `--help` and `info` read this module, and start without torch.
+
+    return interpolation in ("bilinear", "bicubic") and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
 def _resampled_by_torch(image: Image.Image, size: tuple[int, int], interpolation: str) -> np.ndarray:
+    import torch
+
     pixels = torch.from_numpy(np.array(image))[None].permute(0, 3, 1, 2)
     return torch.nn.functional.interpolate(pixels, size, mode=interpolation, antialias=True)[0].permute(1, 2, 0).numpy()

@@ -47,7 +47,7 @@ def rank_labels(images: Features, classes: list[str], groups: Mapping[bytes, byt
     with progress("Checking the labels", len(numbers), "folds") as advance:
         for fold in numbers:
             rest = sample.where([folds.get(digest) != fold for digest in sample.digests])
-            landmarks = find_landmarks(rest.values, torch.tensor(labels_of(rest)), len(classes), _SEED)
+            landmarks = find_landmarks(rest.values, torch.tensor(labels_of(rest)), len(classes), _SEED, balanced=False)
             support[row_folds == fold] = landmarks.support(images.values[row_folds == fold]).double()
             advance(1)
     rows, labels = (row_folds >= 0).nonzero()[:, 0], torch.tensor(labels_of(images))

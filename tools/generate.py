@@ -74,6 +74,7 @@ def _choices(annotation):
 
 def _row(parameter):
     value = parameter.metavar or " / ".join(_choices(parameter.type_descriptor.annotation))
+    value += "..." if parameter.nargs == -1 else ""
     names = ", ".join(parameter.opts) if parameter.opts[0].startswith("-") else ""
     shown = parameter.show_default
     default = shown if isinstance(shown, str) else parameter.default if shown else None

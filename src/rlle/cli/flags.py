@@ -6,7 +6,7 @@ from copy import copy
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import typer
-from typer.core import TyperCommand, TyperOption
+from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from rlle.errors import InputError, listing
 from rlle.reports.formats import Format
@@ -15,8 +15,22 @@ from rlle.settings.fields import Option, Settings, flag_of
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
+_NO_VALUE = " "  # Without a blank, the help would suggest that a switch takes a value.
 
-class StrictCommand(TyperCommand):
+
+class _HelpAsSwitch:
+    def get_help_option(self, ctx: Any) -> TyperOption | None:
+        flag: TyperOption | None = super().get_help_option(ctx)  # type: ignore[misc]
+        if flag:
+            flag.metavar = _NO_VALUE
+        return flag
+
+
+class Group(_HelpAsSwitch, TyperGroup):
+    pass
+
+
+class StrictCommand(_HelpAsSwitch, TyperCommand):
     """Refuses two values for an option that takes one. The parser would keep the last, in silence."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -37,7 +51,7 @@ def option(*names: str, help: str, metavar: str | None = None, panel: str | None
 
 
 def switch(name: str, help: str, panel: str | None = None) -> Any:
-    return option(name, help=help, metavar=" ", panel=panel)  # A blank, or the help would suggest a value.
+    return option(name, help=help, metavar=_NO_VALUE, panel=panel)
 
 
 def with_flags(settings: type[Settings]) -> Callable[[Command], Command]:
@@ -66,7 +80,7 @@ def _parameter(settings: type[Settings], name: str, declared: Option) -> inspect
     flag = option(
         *(("-o", "--output") if name == "output" else (flag_of(name),)),
         help=declared.help,
-        metavar=" " if kind is bool else declared.metavar,
+        metavar=_NO_VALUE if kind is bool else declared.metavar,
         panel=declared.panel,
         default=declared.shown or ("" if value is None else str(value)),
     )
@@ -84,7 +98,7 @@ def _place_in_help(parameter: inspect.Parameter) -> tuple[bool, int, bool]:
 
 Sources = Annotated[
     list[str],
-    typer.Argument(metavar="SRC...", help="Folders, files, globs, tables, archives, or - for paths on standard input."),
+    typer.Argument(metavar="SRC", help="Folders, files, globs, tables, archives, or - for paths on standard input."),
 ]
 SkipUnreadable = Annotated[
     bool, switch("--skip-unreadable", "Exit with 0, not 3, when some files can't be read.", panel=RUNNING)

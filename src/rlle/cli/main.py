@@ -14,7 +14,7 @@ import typer
 
 from rlle import __version__
 from rlle.cli import experiments, models, scoring, serving
-from rlle.cli.flags import StrictCommand, switch
+from rlle.cli.flags import Group, StrictCommand, switch
 from rlle.cli.process import tune_process
 from rlle.cli.streams import open_missing_streams, uniform_broken_pipes
 from rlle.cli.terminal import discard_output, reporting, say
@@ -23,7 +23,7 @@ from rlle.runtime.ranks import ranks
 
 _SIGNALLED = 128  # Plus the signal's number, as in a shell.
 
-app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
+app = typer.Typer(cls=Group, add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 for command in (
     models.finetune, scoring.evaluate, scoring.score, scoring.review, models.teach, serving.serve, models.calibrate,
     scoring.drift, scoring.select, models.attach, models.export, models.info, experiments.run, experiments.demo,

@@ -34,7 +34,7 @@ def finetune(
 
 @with_flags(settings.TeachSettings)
 def teach(
-    sources: Annotated[list[str] | None, typer.Argument(metavar="[SRC]...", help=_LESSON)] = None,
+    sources: Annotated[list[str] | None, typer.Argument(metavar="SRC", help=_LESSON)] = None,
     skip_unreadable: SkipUnreadable = False,
     **options: Any,
 ) -> None:

@@ -118,7 +118,7 @@ def drift(sources: Sources, skip_unreadable: SkipUnreadable = False, **options: 
 
 @with_flags(settings.ReviewSettings)
 def review(
-    sources: Annotated[list[str] | None, typer.Argument(metavar="SRC...", help=_REVIEWED)] = None,
+    sources: Annotated[list[str] | None, typer.Argument(metavar="SRC", help=_REVIEWED)] = None,
     skip_unreadable: SkipUnreadable = False,
     **options: Any,
 ) -> None:

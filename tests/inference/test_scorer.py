@@ -4,7 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from PIL import Image
 
 import rlle
 from rlle.data.items import FileItem
+from rlle.runtime import streams
 
 FORMS = {
     "str": str,
@@ -142,6 +143,16 @@ def test_threads_share_one_scorer_and_even_their_pictures(model, files, four_thr
         assert list(pool.map(lambda part: nameless(scorer.score(pictures[part])), parts)) == expected
     with ThreadPoolExecutor(1) as later:
         assert later.submit(torch.get_num_threads).result() == 4
+
+
+def test_a_new_thread_keeps_every_core_though_another_is_starting_its_streams(model, files, four_threads):
+    scorer = rlle.Scorer(model)
+    with ThreadPoolExecutor(1) as caller:
+        with streams._thread_counts:
+            torch.set_num_threads(2)
+            wait([caller.submit(scorer.score, files[:1])], timeout=0.5)
+            torch.set_num_threads(4)
+        assert caller.submit(torch.get_num_threads).result() == 4
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ from rlle.data.images.pixels import Decoding
 from rlle.data.images.preprocessing import Preprocessing
 from rlle.data.items import Item
 from rlle.errors import UnreadableImageError
+from rlle.runtime.streams import thread_count
 
 _BATCHES_AHEAD = 2
 _PAUSE_SECONDS = 0.2
@@ -44,6 +45,7 @@ def load_batches(
 
     With `live`, the items arrive over time, and a pause among them ends the batch early.
     """
+    thread_count()  # Resizing may be a thread's first use of torch.
     decoding = preprocessing.decoding()
 
     def load(some: Iterable[Item]) -> list[_Outcome]:
@@ -56,7 +58,7 @@ def load_batches(
     spread = min(batch_size, len(items)) if isinstance(items, Sized) else 1 if live else batch_size
     task_size = max(1, min(spread // workers, _LARGEST_TASK))
     entries: queue.Queue[_Entry] = queue.Queue(max(_BATCHES_AHEAD * batch_size // task_size, workers))
-    pool = ThreadPoolExecutor(workers, thread_name_prefix="rlle-decode")
+    pool = ThreadPoolExecutor(workers, thread_name_prefix="rlle-decode", initializer=thread_count)
 
     def feed() -> None:
         try:

@@ -21,7 +21,10 @@ _thread_counts = threading.Lock()
 
 
 def thread_count() -> int:
-    """Return how many threads PyTorch uses for the calling thread's operations."""
+    """Return how many threads PyTorch uses for the calling thread's operations.
+
+    A thread keeps the default that it met at its first use of torch. Call this before, or it may meet a stream's share.
+    """
     with _thread_counts:
         return torch.get_num_threads()
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from rlle.data.items import Item
 from rlle.inference.rows import Score
 from rlle.inference.scorer import Scorer
-from rlle.runtime.streams import map_in_streams, stream_count, thread_count
+from rlle.runtime.streams import map_in_streams, stream_count
 
 _LONGEST_PAUSE_SECONDS = 0.02
 
@@ -56,7 +56,6 @@ class Batcher:
                     self._changed.notify_all()
 
     def _work(self, streams: int) -> None:
-        thread_count()  # This fixes the thread's count, at a moment when no other thread is changing the default.
         while jobs := self._take(streams):
             started = time.monotonic()
             jobs = [job for job in jobs if job[1].set_running_or_notify_cancel()]

@@ -1,5 +1,4 @@
-"""Run the CUDA tests. Then time ViT-B/16: joint epochs, `score`, and a whole `finetune` by phase.
-Last, time what deterministic convolutions cost a ResNet-50.
+"""Run the CUDA tests. Then time ViT-B/16: joint epochs and `score`, and where the time goes in each.
 
     python benchmarks/gpu.py [--images N] [--no-tests]
     python benchmarks/gpu.py --device cpu --backbone test_vit --images 64 --no-tests    # Only tries this script out.
@@ -20,41 +19,32 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import numpy as np
 import plain
 import timm
 import torch
+from feeding import write_jpegs, written_rows
 from plain import timed
 from torch.utils.data import ConcatDataset, DataLoader, RandomSampler
 from torchvision.datasets import ImageFolder
 
 import rlle
-from rlle.cli.process import keep_freed_memory
-from rlle.data.images.textures import texture
-from rlle.runtime.cudnn import exact_convolutions
-from rlle.runtime.device import choose_compute
+from rlle.data.loading.batches import Batch
+from rlle.data.opening import open_source
+from rlle.inference.extractor import EncodedBatch
+from rlle.runtime.device import choose_compute, to_device
 from rlle.runtime.events import listening
+from rlle.runtime.memory import keep_freed_memory
 from rlle.settings import RuntimeSettings
 
-CLASSES, LABELLED, STRANGE, EPOCHS = 8, 32, 16, 4
+LABELLED, STRANGE, EPOCHS = 32, 16, 4
 SCORING_BATCH, COPIES = 128, 4
 # The script runs these epochs three times, and the plain loop's are a few times slower than the bare ones.
 MOST_IMAGES, BARE_EPOCHS_SECONDS = 4096, 15
-
-
-def write_jpegs(folder: Path, count: int, seed: int) -> Path:
-    """Crops of a few drawings, so that no two files are the same."""
-    rng = np.random.default_rng(seed)
-    drawings = [texture(rng, 640) for _ in range(min(count, 32))]
-    for number in range(count):
-        left, top = rng.integers(140), rng.integers(265)
-        (path := folder / str(number % CLASSES) / f"{number}.jpg").parent.mkdir(parents=True, exist_ok=True)
-        drawings[number % len(drawings)].crop((left, top, left + 500, top + 375)).save(path, quality=90)
-    return folder
 
 
 def half_precision(device: str) -> torch.dtype:
@@ -138,20 +128,37 @@ def print_phases(device: str, **options: object) -> None:
         print(f"| {title} | {seconds:.1f} | {seconds / whole:.0%} |")
 
 
-def print_cost_of_determinism(name: str) -> None:
-    """rlle has cuDNN take deterministic kernels, where it could try them all and keep the fastest."""
-    with exact_convolutions():
-        exact = bare_seconds(name, "cuda")
-    # In a process of its own, since PyTorch remembers the kernel that it chose for each shape.
-    tuning = f"import gpu, torch; torch.backends.cudnn.benchmark = True; print(*gpu.bare_seconds('{name}', 'cuda'))"
-    output = subprocess.check_output([sys.executable, "-c", tuning], cwd=Path(__file__).parent, text=True)
-    tuned = list(map(float, output.split()))
-    print(
-        f"\n| Bare {name}, {half_precision('cuda')} | Deterministic, ms | Benchmarked, ms | Ratio |\n|---|---|---|---|"
-    )
-    works = {f"A step of {LABELLED + STRANGE} images": 1, f"Scoring {SCORING_BATCH} images": SCORING_BATCH}
-    for (title, count), ours, theirs in zip(works.items(), exact, tuned, strict=True):
-        print(f"| {title} | {1000 * count * ours:.1f} | {1000 * count * theirs:.1f} | {ours / theirs:.2f} |")
+def print_stages(model: Path, folder: Path, device: str) -> None:
+    """Time each stage of `score` alone. In a real run all but the first overlap."""
+    seconds = {"Loading the model": timed(lambda: rlle.Scorer(model, device=device))}
+    scorer = rlle.Scorer(model, device=device)
+    loader, backend, items = scorer.extractor.loader, scorer.extractor.backend, []
+    seconds["Listing the files"] = timed(lambda: items.extend(open_source(folder)))
+
+    def decode(processes: int) -> float:
+        return timed(lambda: all(replace(loader, processes=processes).batches(items, SCORING_BATCH)))
+
+    seconds["Decoding, on threads alone"] = decode(0)
+    if loader.processes:
+        seconds[f"Decoding, with {loader.processes} processes and their start"] = decode(loader.processes)
+    batch: Batch = next(loader.batches(items[:SCORING_BATCH], SCORING_BATCH))
+    rounds = round(len(items) / len(batch.paths))
+
+    def repeated(work: Callable[[], object]) -> float:
+        work()
+        return timed(lambda: all(work() is not None for _ in range(rounds)))
+
+    encoded = backend.launch(batch.pixels)()
+    ready = EncodedBatch(batch.paths, batch.errors, batch.sizes, encoded)
+    copying = repeated(lambda: to_device(torch.from_numpy(batch.pixels), scorer.compute.device))
+    heads = repeated(lambda: scorer.checkpoint.predict(encoded.features))
+    seconds["Copying to the device"] = copying
+    seconds["The backbone, with that copy"] = repeated(lambda: backend.launch(batch.pixels))
+    seconds["The heads and the novelty"] = heads
+    seconds["The rows and their JSON"] = repeated(lambda: written_rows(scorer._judge(ready)[0])) - heads
+    print(f"\n| `score`, {len(items):,} JPEGs, each stage alone | Seconds |\n|---|---|")
+    for title, spent in seconds.items():
+        print(f"| {title} | {spent:.2f} |", flush=True)
 
 
 def main() -> int:
@@ -191,7 +198,7 @@ def main() -> int:
             return phases["Loading the images"] + phases["Finetuning the backbone"]
 
         def our_scoring(images: Path) -> float:
-            return timed(lambda: list(rlle.score(images, model=model, device=device)))
+            return timed(lambda: written_rows(rlle.score(images, model=model, device=device)))
 
         def plain_scoring(images: Path) -> float:
             options = {"device": device, "batch_size": SCORING_BATCH, "workers": workers}
@@ -203,9 +210,9 @@ def main() -> int:
                 our_epochs,
                 lambda images: plain_epochs(name, weights, images, strange, device, workers),
                 bare_step * EPOCHS * -(count // -LABELLED),
-                2,
+                1.5,
             ),
-            f"`score`, {COPIES * count:,} JPEGs": (inbox, our_scoring, plain_scoring, bare_image * COPIES * count, 1.5),
+            f"`score`, {COPIES * count:,} JPEGs": (inbox, our_scoring, plain_scoring, bare_image * COPIES * count, 2),
         }
         hardware = torch.cuda.get_device_name() if device == "cuda" else "cpu"
         print(f"{name}, {hardware}, {workers} workers, torch {torch.__version__}\n")
@@ -217,10 +224,9 @@ def main() -> int:
             print(
                 f"| {title} | {seconds:.1f} | {bare:.1f} | {peer:.1f} | {peer / seconds:.2f} | {verdict} |", flush=True
             )
+        print_stages(model, inbox, device)
         os.environ["RLLE_CACHE"] = str(work / "empty-cache")
         print_phases(device, **joint, data=train, repulsion="generated")
-    if device == "cuda":
-        print_cost_of_determinism("resnet50")
     return code
 
 

@@ -109,7 +109,7 @@ def accuracy(network: nn.Sequential, folder: Path) -> float:
 
 def bare_openvino(network: nn.Module, precision: str) -> Callable[[float], float]:
     """Return a function that runs the backbone alone for some seconds, at its best batch size, and gives images/s."""
-    from rlle.inference.onnx.openvino import require_openvino, shared_core
+    from rlle.inference.backends.openvino import require_openvino, shared_core
 
     openvino = require_openvino()
     options = {"PERFORMANCE_HINT": "THROUGHPUT", "INFERENCE_PRECISION_HINT": {"bf16": "bf16"}.get(precision, "f32")}

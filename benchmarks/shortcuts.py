@@ -22,9 +22,9 @@ from plain import timed
 from torch.nn.functional import linear, scaled_dot_product_attention
 
 import rlle
-from rlle.cli.process import keep_freed_memory
 from rlle.inference.cpu import packing
 from rlle.inference.cpu.winograd import Winograd
+from rlle.runtime.memory import keep_freed_memory
 
 BACKBONES = {"resnet18.a1_in1k": 48, "dinov2-small": 16}
 ROUNDS, PROCESS_ROUNDS = 9, 5

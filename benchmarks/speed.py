@@ -33,7 +33,6 @@ from PIL import Image
 from plain import timed
 
 import rlle
-from rlle.cli.process import keep_freed_memory
 from rlle.core.heads import Heads
 from rlle.data.opening import open_source
 from rlle.finetuning.plan import make_plan
@@ -44,6 +43,7 @@ from rlle.finetuning.training.tabular import TabularTrainer, fit_heads
 from rlle.inference.features import new_table
 from rlle.runtime.device import choose_compute
 from rlle.runtime.events import listening
+from rlle.runtime.memory import keep_freed_memory
 from rlle.settings import DEFAULT_BACKBONE, FinetuneSettings, RuntimeSettings
 
 RESNET_18, DINOV2 = "resnet18.a1_in1k", "facebook/dinov2-small"
@@ -143,7 +143,7 @@ def default_backbone(bench: Bench) -> Iterator[Row]:
 
     scorer, image = rlle.Scorer(model, device="cpu"), (bench.jpegs(8)[0] / "00000.jpg").read_bytes()
     pixels = np.zeros((1, 224, 224, 3), np.uint8)
-    sides = (lambda: scorer.score([image]), lambda: scorer.extractor._run(pixels)())
+    sides = (lambda: scorer.score([image]), lambda: scorer.extractor.backend.launch(pixels)())
     ours, peer = (1000 * median(side) for side in zip(*([*map(timed, sides)] for _ in range(100)), strict=True))
     work = "`Scorer.score`, DINOv2-small, one JPEG in memory"
     yield Row(work, f"{ours:.1f} ms", f"our backbone alone: {peer:.1f}", ours / peer, 1.15, at_most=True)
@@ -237,7 +237,7 @@ def first_finetune(bench: Bench) -> Iterator[Row]:
             return timed(lambda: rlle.finetune(**first_run(bench), precision=precision, output=bench.work / "first"))
 
     def bare_pass(scorer: rlle.Scorer) -> float:
-        return timed(lambda: list(scorer.extractor.stream(open_source(bench.data / "aerial/train"), lambda *_: None)))
+        return timed(lambda: list(scorer.extractor.stream(open_source(bench.data / "aerial/train"))))
 
     for precision in ("bf16", "fp32") if HAS_BF16 else ("fp32",):
         scorer = rlle.Scorer(bench.default_model(), device="cpu", precision=precision)
@@ -260,13 +260,13 @@ def heads_overhead(bench: Bench) -> Iterator[Row]:
         heads, threads = scorer.checkpoint.classifier.heads, torch.get_num_threads()
         layer = torch.nn.Linear(heads.features, heads.classes).requires_grad_(False)
         stream = scorer.extractor.stream
-        list(stream(open_source(folder / "00000.jpg"), lambda *_: 0))
-        backbone = threads * timed(lambda: batches.extend(stream(open_source(folder), lambda _, z: z)))  # noqa: B023
+        list(stream(open_source(folder / "00000.jpg")))
+        backbone = threads * timed(lambda: batches.extend(stream(open_source(folder))))  # noqa: B023
 
         torch.set_num_threads(1)  # As in an inference stream, so these are a core's seconds too.
         many, one = (
             backbone + median(timed(lambda: list(map(step, batches))) for _ in range(5))  # noqa: B023
-            for step in (scorer._decide, lambda features: layer(features).softmax(1).max(1))  # noqa: B023
+            for step in (scorer._judge, lambda batch: layer(batch.encoded.features).softmax(1).max(1))  # noqa: B023
         )
         torch.set_num_threads(threads)
         work = f"10 heads of {heads.classes:,} classes and their scores, ResNet-18"

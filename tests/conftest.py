@@ -1,6 +1,7 @@
 import os
 import signal
 import socket
+from concurrent.futures import wait
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -11,10 +12,13 @@ from helpers import COLOURS, SIDE, TINY, ok, tiny_network, write_classes, write_
 from pretend import pretend_accelerator
 from safetensors.torch import save_file
 
+from rlle.data.loading import loader
+from rlle.data.loading.processes import DecodingProcesses, Remote
 from rlle.errors import DownloadError
 from rlle.inference.extractor import Extractor
 from rlle.runtime import downloads
 from rlle.runtime.hub import hub_file
+from rlle.runtime.shared_arrays import CAN_SHARE_ARRAYS
 
 # The same examples in every run. Those of one test share its folder, which is harmless where each overwrites its files.
 hypothesis.settings.register_profile(
@@ -93,6 +97,24 @@ def four_threads():
     torch.set_num_threads(4)
     yield
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def in_processes(monkeypatch):
+    """Send every batch of an accelerator's loader to its workers, however few. Lists how many rows each decoded."""
+    if not CAN_SHARE_ARRAYS:
+        pytest.skip("worker processes need Linux")
+    decoded, launch, outcomes = [], DecodingProcesses._launch, Remote.outcomes
+
+    def counted(self):
+        found = outcomes(self)
+        decoded.append(len(found))
+        return found
+
+    monkeypatch.setattr(loader, "LEAST_IMAGES_FOR_PROCESSES", 0)
+    monkeypatch.setattr(DecodingProcesses, "_launch", lambda self: launch(self) or wait([self._first_answer]))
+    monkeypatch.setattr(Remote, "outcomes", counted)
+    return decoded
 
 
 @pytest.fixture

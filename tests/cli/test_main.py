@@ -9,7 +9,7 @@ from helpers import ok, run, write_classes
 
 import rlle
 from rlle.cli.main import app
-from rlle.inference.extractor import Extractor
+from rlle.inference.backends.pytorch import TorchBackend
 
 COMMANDS = typer.main.get_command(app).commands
 
@@ -100,7 +100,7 @@ def test_other_failures_exit_4_with_a_traceback_only_on_request(task, model, mon
     def fail(*_):
         raise failure
 
-    monkeypatch.setattr(Extractor, "_run", fail)
+    monkeypatch.setattr(TorchBackend, "launch", fail)
     plain = run("score", task.test, "--model", model, expect=4).err
     assert message in plain and "Traceback" not in plain
     assert "Traceback" in run("score", task.test, "--model", model, "--debug", expect=4).err

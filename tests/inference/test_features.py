@@ -10,7 +10,7 @@ from PIL import Image
 
 import rlle
 from rlle.data.opening import open_source
-from rlle.inference import extractor, features
+from rlle.inference import cache_keys, features
 from rlle.inference.extractor import Extractor
 from rlle.runtime import versions
 from rlle.runtime.device import choose_compute
@@ -20,9 +20,9 @@ from rlle.settings import RuntimeSettings
 @pytest.fixture
 def passes(monkeypatch):
     """The size of each batch that reaches a backbone."""
-    sizes, original = [], Extractor._run_padded
+    sizes, launch = [], Extractor._launch
     monkeypatch.setattr(
-        Extractor, "_run_padded", lambda self, pixels: sizes.append(len(pixels)) or original(self, pixels)
+        Extractor, "_launch", lambda self, batch, padded: sizes.append(len(batch.pixels)) or launch(self, batch, padded)
     )
     return sizes
 
@@ -106,15 +106,15 @@ def test_a_damaged_entry_is_computed_again(task, model, empty_cache, passes, dam
 
 
 def test_an_interrupted_pass_keeps_what_it_had(task, empty_cache, passes, monkeypatch):
-    counting = Extractor._run_padded
+    counting = Extractor._launch
 
-    def interrupted(self, pixels):
+    def interrupted(*arguments):
         if len(passes) == 5:
             raise KeyboardInterrupt
-        return counting(self, pixels)
+        return counting(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Extractor, "_run_padded", interrupted)
+        patch.setattr(Extractor, "_launch", interrupted)
         run(*task.finetune, "--batch-size", 8, expect=130)
     assert "Training images: 140 images" in ok(*task.finetune, "--batch-size", 8).err
 
@@ -125,9 +125,9 @@ def test_cached_features_do_not_outlive_their_code_or_their_batch_size(task, mod
 
     package = shutil.copytree(versions._PACKAGE, tmp_path / "rlle", ignore=shutil.ignore_patterns("__pycache__"))
     monkeypatch.setattr(versions, "_PACKAGE", package)
-    monkeypatch.setattr(extractor, "code_digest", versions.code_digest.__wrapped__)
+    monkeypatch.setattr(cache_keys, "code_digest", versions.code_digest.__wrapped__)
     assert [is_cached(), is_cached(), is_cached("--batch-size", 3)] == [False, True, False]
-    assert all(list(package.glob(pattern)) for pattern in extractor._PIPELINE)
+    assert all(list(package.glob(pattern)) for pattern in cache_keys.PIPELINE)
     for name, outlives in (("cli/main.py", True), ("data/images/preprocessing.py", False)):
         (package / name).write_text("# Changed.")
         assert is_cached() == outlives

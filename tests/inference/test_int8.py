@@ -53,7 +53,7 @@ def test_the_features_are_rounded_and_no_more(task, transformer):
     errors = (scorer.features(items, "", None).values - expected).norm(dim=1) / expected.norm(dim=1)
     assert errors.min() > 1e-3 and errors.max() < 0.05
 
-    operations = scorer.extractor._network._compiled.get_runtime_model().get_ops()
+    operations = scorer.extractor.backend._compiled.get_runtime_model().get_ops()
     weights = [each for each in operations if each.get_output_element_type(0).get_type_name() in ("i8", "u8")]
     assert len(weights) >= 4 * len(classifier.backbone.blocks)
 

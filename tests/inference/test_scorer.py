@@ -185,17 +185,17 @@ print([old != new for old, new in zip(before, state())], file=sys.stderr)
     assert changed == str([True, True, sys.platform == "linux"])
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("live", [False, True])
 def test_on_a_gpu_the_next_batch_is_launched_before_the_host_waits(task, model, monkeypatch, live):
-    scorer, files, events = rlle.Scorer(model, batch_size=4), sorted(task.test.glob("red/*")), []
+    scorer, files, events = rlle.Scorer(model, batch_size=4, precision="fp32"), sorted(task.test.glob("red/*")), []
     expected = scorer.score(files)
 
     def copy_to_host(features):
         events.append("launch")
-        return lambda: events.append("wait") or features
+        return lambda: events.append("wait") or features.cpu()
 
-    monkeypatch.setattr("rlle.inference.extractor.copy_to_host", copy_to_host)
-    scorer.extractor._is_asynchronous = True
+    monkeypatch.setattr("rlle.inference.backends.pytorch.copy_to_host", copy_to_host)
     rows = [row for rows in scorer.stream([FileItem(str(file), None) for file in files], live=live) for row in rows]
     assert [row.novelty for row in rows] == pytest.approx([row.novelty for row in expected], abs=1e-3)
     assert events == (["launch", "wait"] * 3 if live else ["launch", "launch", "wait", "launch", "wait", "wait"])

@@ -20,11 +20,11 @@ from rlle.finetuning.training.objective import BatchShard, Objective
 RUNNER = """
 import contextlib, json, os, sys
 from rlle.cli.main import main
-from rlle.inference.extractor import Extractor
+from rlle.inference.backends.pytorch import TorchBackend
 from rlle.runtime.ranks import joined
 
-seen, run = [], Extractor._run
-Extractor._run = lambda self, pixels: seen.append(int(pixels.any(axis=(1, 2, 3)).sum())) or run(self, pixels)
+seen, run = [], TorchBackend.launch
+TorchBackend.launch = lambda self, pixels: seen.append(int(pixels.any(axis=(1, 2, 3)).sum())) or run(self, pixels)
 results = {}
 with joined():
     for name, words in json.loads(sys.argv[1]).items():

@@ -8,7 +8,7 @@ import torch
 from helpers import ok
 from server_helpers import served
 
-from rlle.inference.extractor import Extractor
+from rlle.inference.backends.pytorch import TorchBackend
 
 
 @pytest.fixture
@@ -19,14 +19,14 @@ def serve(model):
 @pytest.fixture
 def backbone(monkeypatch):
     """Records the size of each pass and its threads, and holds it while `free` is cleared."""
-    watch, forward = SimpleNamespace(passes=[], free=threading.Event()), Extractor._run
+    watch, forward = SimpleNamespace(passes=[], free=threading.Event()), TorchBackend.launch
 
     def watched(self, pixels, *rest):
         watch.passes.append((len(pixels), torch.get_num_threads()))
         assert watch.free.wait(60)
         return forward(self, pixels, *rest)
 
-    monkeypatch.setattr(Extractor, "_run", watched)
+    monkeypatch.setattr(TorchBackend, "launch", watched)
     watch.free.set()
     return watch
 

@@ -3,7 +3,7 @@ import socket
 import pytest
 from server_helpers import until
 
-from rlle.inference.extractor import Extractor
+from rlle.inference.backends.pytorch import TorchBackend
 from rlle.server import app, listening, monitoring
 
 
@@ -39,7 +39,7 @@ def test_health_fails_after_three_failures_in_a_row_and_returns_with_a_success(s
     with serve() as client:
         assert client.form(files[:1]).ok
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Extractor, "_run", fail)
+            patch.setattr(TorchBackend, "launch", fail)
             statuses = [(client.form(files[:1]).status_code, client.get("/health").status_code) for _ in range(3)]
             assert statuses == [(500, 200), (500, 200), (500, 503)]
         assert client.post(b"junk").ok  # It says nothing about the model.
@@ -54,7 +54,7 @@ def test_a_model_that_has_never_worked_fails_at_once_and_can_recover_without_req
     passes = []
     with serve() as client:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Extractor, "_run", lambda *_: fail(passes.append(1)))
+            patch.setattr(TorchBackend, "launch", lambda *_: fail(passes.append(1)))
             client.form(files[:1])
             until(lambda: len(passes) > 3)
             assert client.get("/health").status_code == 503

@@ -20,7 +20,7 @@ from PIL import Image
 from server_helpers import Client, assert_same_rows, until
 
 import rlle
-from rlle.inference.extractor import Extractor
+from rlle.inference.backends.pytorch import TorchBackend
 from rlle.server import batching
 
 
@@ -262,7 +262,7 @@ def test_explain_adds_parts_that_sum_to_the_novelty_and_changes_nothing_else(ser
 def test_every_answer_from_score_names_the_model(serve, model, files, monkeypatch):
     with serve(max_body=1) as client:
         answers = [client.form(files[:1]), client.post(bytes(2 << 20)), client.post(files={"file": b"x"})]
-        monkeypatch.setattr(Extractor, "_run", lambda *_: 1 / 0)
+        monkeypatch.setattr(TorchBackend, "launch", lambda *_: 1 / 0)
         answers.append(client.form(files[:1]))
     assert [answer.status_code for answer in answers] == [200, 413, 400, 500]
     assert {answer.headers["X-Model-Id"] for answer in answers} == {rlle.info(model)["id"]}

@@ -128,8 +128,8 @@ def test_every_route_gives_the_same_novelty_and_its_parts_sum_to_it(line):
 
 def test_each_training_image_passes_the_backbone_once_and_then_never(line, empty_cache, monkeypatch):
     counts = []
-    run_padded = Extractor._run_padded
-    monkeypatch.setattr(Extractor, "_run_padded", lambda self, x: counts.append(len(x)) or run_padded(self, x))
+    launch = Extractor._launch
+    monkeypatch.setattr(Extractor, "_launch", lambda s, x, padded: counts.append(len(x.pixels)) or launch(s, x, padded))
     for expected in (80, 0):
         counts.clear()
         ok(*line.finetune, "--data", line.train, "--method", "lle")

@@ -89,9 +89,9 @@ def test_a_model_with_examples_exports(task):
 def test_teaching_examples_needs_no_backbone_pass_but_for_them_and_keeps_the_old_file(task, model, monkeypatch):
     shutil.copy(model, "rlle.safetensors")
     near, others, passed = write_near("near", 20, 2), write_near("others", 60, 1), []
-    compute = Extractor._compute_rows
+    compute = Extractor._compute_into
     monkeypatch.setattr(
-        Extractor, "_compute_rows", lambda s, items, t: passed.append(len(items)) or compute(s, items, t)
+        Extractor, "_compute_into", lambda s, into, items, t: passed.append(len(items)) or compute(s, into, items, t)
     )
     result = ok("teach", "--unknown", near)
     assert passed == [20] and Path("rlle.safetensors.bak").read_bytes() == model.read_bytes()

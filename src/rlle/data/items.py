@@ -2,18 +2,20 @@
 
 import hashlib
 import os
+import pickle
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 from PIL import Image
 
 from rlle.data.images.bit_depth import from_array, peak_count
-from rlle.data.images.decoding import as_unreadable, decode, peak_of, upright_rgb
-from rlle.data.images.pixels import Decoding, to_srgb
+from rlle.data.images.decoding import as_unreadable, decode, decode_cheaply, peak_of, upright_rgb
+from rlle.data.images.pixels import Decoding, Picture, to_srgb
 from rlle.errors import InputError, UnreadableImageError, first_line
 
 DIGEST_SIZE = 16
@@ -46,7 +48,7 @@ def check_size(size: int) -> None:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Item(ABC):
-    """The methods may run on any thread, and raise `UnreadableImageError`."""
+    """The methods may run on any thread, and raise `UnreadableImageError`. Pickled, it goes to a worker process."""
 
     path: str
     label: str | None
@@ -56,6 +58,10 @@ class Item(ABC):
     @abstractmethod
     def open(self, decoding: Decoding) -> Image.Image:
         """Return the upright 8-bit RGB picture."""
+
+    def decoded(self, decoding: Decoding) -> Picture:
+        """Return the same pixels in whichever form costs least."""
+        return self.open(decoding)
 
     @abstractmethod
     def digest(self) -> bytes:
@@ -79,6 +85,9 @@ class EncodedItem(Item):
 
     def open(self, decoding: Decoding) -> Image.Image:
         return decode(self.read(), decoding, self.path)
+
+    def decoded(self, decoding: Decoding) -> Picture:
+        return decode_cheaply(self.read(), decoding, self.path)
 
     def digest(self) -> bytes:
         return digest_of(self.read())
@@ -156,6 +165,9 @@ class PictureItem(Item):
 
     def digest(self) -> bytes:
         return ArrayItem(self.path, None, np.asarray(self.open(Decoding()))).digest()
+
+    def __reduce__(self) -> NoReturn:
+        raise pickle.PicklingError("a pickled PIL image loses its tags")
 
 
 def item_of(image: ImageLike, name: str) -> Item:

@@ -10,9 +10,8 @@ from typing import Self
 import numpy as np
 
 from rlle.data.images.bit_depth import bit_depth_for
-from rlle.data.images.preprocessing import Preprocessing
 from rlle.data.items import Item, digest_of
-from rlle.data.loading import load_batches
+from rlle.data.loading.loader import Loader
 from rlle.errors import InputError, UnreadableImageError
 from rlle.runtime.events import Faults, progress
 from rlle.runtime.ranks import ranks
@@ -55,17 +54,17 @@ class Images:
 class ImageReader:
     """Sorts images into readable and unreadable ones. Under torchrun, each rank reads its share."""
 
-    def __init__(self, preprocessing: Preprocessing, workers: int) -> None:
+    def __init__(self, loader: Loader) -> None:
         self.unreadable: dict[tuple[str, str], None] = {}
         """The path and the reason of every image that was left out, as an ordered set."""
-        self._preprocessing, self._workers = preprocessing, workers
+        self._loader = loader
         self._faults = Faults("Leaving out")
 
     def readable(self, items: Sequence[Item], title: str) -> Images:
         """Decode every image once, and leave out those that fail."""
         own = self.own_share(items)
         outcomes = self.digests(own, title)
-        batches = load_batches(own, self._preprocessing, batch_size=_READ_PER_TASK, workers=self._workers)
+        batches = self._loader.batches(own, _READ_PER_TASK)
         with closing(batches), progress(title, len(own)) as advance:
             for row, error in enumerate(error for batch in batches for error in batch.errors):
                 outcomes[row] = error or outcomes[row]
@@ -80,7 +79,7 @@ class ImageReader:
     def digests(self, items: Sequence[Item], title: str) -> list[Outcome]:
         outcomes: list[Outcome] = []
         shown = progress(f"{title}, reading", len(items)) if len(items) > _READ_AT_ONCE else nullcontext(lambda _: None)
-        with ThreadPoolExecutor(self._workers) as pool, shown as advance:
+        with ThreadPoolExecutor(self._loader.workers) as pool, shown as advance:
             for start in range(0, len(items), _READ_AT_ONCE):
                 part = items[start : start + _READ_AT_ONCE]
                 tasks = (part[at : at + _READ_PER_TASK] for at in range(0, len(part), _READ_PER_TASK))

@@ -1,13 +1,12 @@
 """The unlabelled images on which heads learn to disagree."""
 
+import io
 import shutil
-import threading
-import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from tempfile import TemporaryFile, gettempdir
+from tempfile import gettempdir
 
 import numpy as np
 from PIL import Image
@@ -17,9 +16,10 @@ from rlle.data.images.textures import shuffle_patches, texture, white_noise
 from rlle.data.items import Item, digest_of
 from rlle.data.opening import builtin_name, open_source
 from rlle.data.sources.base import Source
-from rlle.errors import InputError
+from rlle.errors import InputError, RlleError
 from rlle.runtime.downloads import UnavailableError, short_deadline
 from rlle.runtime.events import log
+from rlle.runtime.temporary import NamelessFile
 
 DEFAULT_REPULSION = ("builtin:generated", "builtin:patches")
 _DEFAULT_GRID = 4
@@ -27,6 +27,8 @@ _LARGEST_GRID = 64
 _FEWEST_MADE = 128
 # Part of each made image's digest, from which the shuffles are drawn. Another value would change every model.
 _DRAWING_VERSION = 1
+# Ends each kept drawing. Where none has been written yet, the file has zeros.
+_WHOLE = b"\x01"
 
 
 @dataclass(frozen=True)
@@ -62,29 +64,23 @@ Sampler = Callable[[SamplerInputs], RepulsionSet]
 
 
 class _Drawings:
-    """Keeps pictures in a nameless file, in up to a quarter of its disk's free space. Others are drawn again."""
+    """Keeps numbered pictures in a nameless file, in up to a quarter of its disk's free space."""
 
     def __init__(self, side: int) -> None:
-        self._side, self._size, self._lock = side, 3 * side * side, threading.Lock()
+        self._side = side
+        self._size = 3 * side * side + len(_WHOLE)
         self._room = shutil.disk_usage(gettempdir()).free // 4 // self._size
-        self._starts: dict[str, int] = {}
-        self._file = TemporaryFile(buffering=0)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        self._file = NamelessFile()
 
-    def get(self, name: str) -> Image.Image | None:
-        with self._lock:
-            if name not in self._starts:
-                return None
-            self._file.seek(self._starts[name])
-            return Image.frombytes("RGB", (self._side, self._side), self._file.read(self._size))
+    def get(self, number: int) -> Image.Image | None:
+        record = self._file.read(number * self._size, self._size)
+        is_whole = len(record) == self._size and record.endswith(_WHOLE)
+        return Image.frombytes("RGB", (self._side, self._side), record) if is_whole else None
 
-    def keep(self, name: str, picture: Image.Image) -> None:
-        pixels = picture.tobytes()
-        with self._lock, suppress(OSError):
-            if name not in self._starts and len(self._starts) < self._room:
-                start = self._file.seek(len(self._starts) * self._size)
-                if self._file.write(pixels) == self._size:
-                    self._starts[name] = start
+    def keep(self, number: int, picture: Image.Image) -> None:
+        if number < self._room:
+            with suppress(OSError, RlleError):  # It can be drawn again.
+                self._file.write(number * self._size, io.BytesIO(picture.tobytes() + _WHOLE))
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -93,14 +89,15 @@ class _DrawnItem(Item):
 
     draw: Callable[[np.random.Generator, int], Image.Image]
     side: int
+    number: int
     drawings: _Drawings | None
 
     def open(self, decoding: Decoding) -> Image.Image:
-        if self.drawings and (picture := self.drawings.get(self.path)):
+        if self.drawings and (picture := self.drawings.get(self.number)):
             return picture
         picture = self.draw(np.random.default_rng(list(digest_of(self.path))), self.side)
         if self.drawings:
-            self.drawings.keep(self.path, picture)
+            self.drawings.keep(self.number, picture)
         return picture
 
     def digest(self) -> bytes:
@@ -126,9 +123,10 @@ class _ShuffledItem(Item):
 def _drawn(name: str, draw: Callable[[np.random.Generator, int], Image.Image]) -> Sampler:
     def sampler(inputs: SamplerInputs) -> RepulsionSet:
         drawings = _Drawings(inputs.side) if inputs.read_again else None
-        return RepulsionSet(
-            name, [_DrawnItem(f"{name}#{number}", None, draw, inputs.side, drawings) for number in inputs.numbers]
-        )
+        items: list[Item] = [
+            _DrawnItem(f"{name}#{number}", None, draw, inputs.side, number, drawings) for number in inputs.numbers
+        ]
+        return RepulsionSet(name, items)
 
     return sampler
 

@@ -5,8 +5,9 @@ An image is never compared with the patches of its own group, so a training imag
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import compress
+from itertools import compress, islice
 
 import numpy as np
 import torch
@@ -25,14 +26,13 @@ from rlle.core.patch_bank import (
 )
 from rlle.data.items import Item, digest_of
 from rlle.data.labels import canonical
-from rlle.data.loading import Batch
 from rlle.errors import InputError, RlleError
 from rlle.finetuning.filling import Read
 from rlle.finetuning.rows import labels_of
 from rlle.inference.cpu.folding import light_copy
+from rlle.inference.encoder import PatchTap
 from rlle.inference.extractor import Extractor
 from rlle.inference.features import Features
-from rlle.inference.patch_extractor import PatchExtractor
 from rlle.models.ensemble import Classifier
 from rlle.models.graft import example_images
 from rlle.models.patch_layers import find_patch_layer
@@ -71,25 +71,24 @@ def patch_layer_of(classifier: Classifier, compute: Compute) -> PatchLayer:
     return layer
 
 
-def keeping_patches(extractor: Extractor, patches: PatchExtractor, training: Sequence[Item]) -> Read:
+def keeping_patches(extractor: Extractor, training: Sequence[Item]) -> Read:
     """Return a way to read images in which one pass gives the training images' features and caches their patches.
 
     Args:
         extractor: The plain one.
-        patches: That of the same classifier.
         training: The very list that will be read.
     """
+    tapped = extractor.tapping(PatchTap(patch_layer_of(extractor.classifier, extractor.compute)))
 
     def read(items: Sequence[Item], title: str) -> Features:
         if items is not training or len(items) > _MOST_KEPT_IMAGES:
             return extractor.extract(items, title)
-        images, _ = patches.patches(items, title)
-        return extractor.extract(images.items, None)
+        return replace(tapped.extract(items, title), patches=None)
 
     return read
 
 
-def with_new_bank(model: Checkpoint, table: ImageTable, extractor: PatchExtractor, seed: int) -> Banked:
+def with_new_bank(model: Checkpoint, table: ImageTable, extractor: Extractor, seed: int) -> Banked:
     """Draw a bank from the table's training images.
 
     Args:
@@ -99,10 +98,12 @@ def with_new_bank(model: Checkpoint, table: ImageTable, extractor: PatchExtracto
         seed: Decides the draw.
     """
     classes = model.classifier.classes
+    layer = patch_layer_of(model.classifier, extractor.compute)
+    extractor = extractor.tapping(PatchTap(layer))
     count = 1 if model.keeps_layer or len(classes) > MOST_SECTIONS else len(classes)
     sample = _sample(table.having(*TRAINS), seed)
     vectors = _patches_of(sample, extractor)
-    bank = draw_bank(extractor.layer, _training_patches(sample, vectors, classes, count), count, seed)
+    bank = draw_bank(layer, _training_patches(sample, vectors, classes, count), count, seed)
     measure = _Measure(bank, table, extractor.compute)
     table = table.put(measure.with_progress(sample, vectors))
     others = [row for row in table.having(*CALIBRATES, Role.UNKNOWN) if row.strangeness is None]
@@ -110,7 +111,7 @@ def with_new_bank(model: Checkpoint, table: ImageTable, extractor: PatchExtracto
 
 
 def with_grown_bank(
-    old: Checkpoint, table: ImageTable, lesson: Sequence[Row], classes: Sequence[str], extractor: PatchExtractor
+    old: Checkpoint, table: ImageTable, lesson: Sequence[Row], classes: Sequence[str], extractor: Extractor
 ) -> Banked:
     """Bring a bank up to date with a lesson. Patches follow their images' labels, and the new images add some.
 
@@ -125,6 +126,7 @@ def with_grown_bank(
     """
     assert old.bank and old.training and old.training.head_settings
     seed = old.training.head_settings.seed
+    extractor = extractor.tapping(PatchTap(old.bank.layer))
     by_class = old.bank.section_count == len(old.classifier.classes)
     count = len(classes) if by_class else 1
     bank = _following_labels(old.bank, table, classes, count)
@@ -174,32 +176,29 @@ class _Measure:
                 advance(1)
 
 
-def _measured(rows: Sequence[Row], extractor: PatchExtractor, measure: _Measure) -> Iterator[Row]:
+def _measured(rows: Sequence[Row], extractor: Extractor, measure: _Measure) -> Iterator[Row]:
     if not rows:
         return
     if len(rows) <= _MOST_KEPT_IMAGES:
         yield from measure.with_progress(rows, _patches_of(rows, extractor))
         return
-    items = [row.as_item() for row in rows]
-    by_item = dict(zip(map(id, items), rows, strict=True))
-
-    def finish(batch: Batch, vectors: Tensor) -> list[np.ndarray | None]:
-        if any(batch.errors):
-            raise RlleError(_CHANGED)
-        return [measure(by_item[id(item)], own).strangeness for item, own in zip(batch.items, vectors, strict=True)]
-
-    with progress(_TITLE, len(rows)) as advance:
-        results = (each for batch in extractor.stream_patches(items, finish) for each in batch)
-        for strangeness, row in zip(results, rows, strict=True):
-            yield replace(row, strangeness=strangeness)
-            advance(1)
+    waiting = iter(rows)
+    batches = extractor.stream([row.as_item() for row in rows])
+    with closing(batches), progress(_TITLE, len(rows)) as advance:
+        for batch in batches:
+            if any(batch.errors):
+                raise RlleError(_CHANGED)
+            assert batch.encoded.patches is not None
+            yield from map(measure, islice(waiting, len(batch.paths)), batch.encoded.patches.half())
+            advance(len(batch.paths))
 
 
-def _patches_of(rows: Sequence[Row], extractor: PatchExtractor) -> Tensor:
-    images, vectors = extractor.patches([row.as_item() for row in rows], _TITLE)
+def _patches_of(rows: Sequence[Row], extractor: Extractor) -> Tensor:
+    images = extractor.extract([row.as_item() for row in rows], _TITLE)
     if images.digests != [row.digest for row in rows]:
         raise RlleError(_CHANGED)
-    return vectors
+    assert images.patches is not None
+    return images.patches
 
 
 def _sample(rows: Iterable[Row], seed: int) -> list[Row]:

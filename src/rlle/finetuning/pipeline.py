@@ -23,7 +23,7 @@ from rlle.finetuning.notices import (
 )
 from rlle.finetuning.one_class import with_one_class
 from rlle.finetuning.own_network import show_accuracy
-from rlle.finetuning.patches import keeping_patches, patch_layer_of, with_new_bank
+from rlle.finetuning.patches import keeping_patches, with_new_bank
 from rlle.finetuning.plan import Plan, make_plan
 from rlle.finetuning.preprocessing import adapt_preprocessing
 from rlle.finetuning.rows import as_features
@@ -31,7 +31,6 @@ from rlle.finetuning.start import load_start, starting_point, untrained_backbone
 from rlle.finetuning.training.resuming import discard_snapshots
 from rlle.finetuning.training.trial_step import TrialStep
 from rlle.inference.extractor import Extractor
-from rlle.inference.patch_extractor import PatchExtractor
 from rlle.models.ensemble import Classifier
 from rlle.runtime.device import Compute, choose_compute, give_up_on
 from rlle.runtime.events import log, progress
@@ -88,9 +87,8 @@ def finetune_model(
     # 3. Fill the table of images.
     extractor = Extractor(start.classifier, compute)
     read: Read = extractor.reader.readable if plan.mode == "scratch" else extractor.extract
-    patches = _patch_extractor(start.classifier, compute, extractor.reader) if plan.novelty == "local" else None
-    if patches and plan.mode == "heads":
-        read = keeping_patches(extractor, patches, items.training)
+    if plan.novelty == "local" and plan.mode == "heads":
+        read = keeping_patches(extractor, items.training)
     table = fill_table(plan, start, sources, items, read, out_of_fold=_can_cross_fit(plan, start, len(items.training)))
     if loaded.own_head:
         show_accuracy(loaded.own_head, as_features(table.training_samples, start.classifier.heads.features))
@@ -127,10 +125,8 @@ def finetune_model(
         training=record,
         history=(*loaded.checkpoint.history, _step(loaded.checkpoint, table)),
     )
-    if patches:
-        if plan.mode != "heads":  # The backbone has changed.
-            patches = _patch_extractor(classifier, compute, extractor.reader)
-        banked = with_new_bank(model, table, patches, plan.seed)
+    if plan.novelty == "local":
+        banked = with_new_bank(model, table, Extractor(classifier, compute, reader=extractor.reader), plan.seed)
         model = replace(model, bank=banked.bank)
         table = banked.table
     fitted = fit_and_calibrate(model, table, head_settings, compute.device, heads_are_final=plan.mode != "heads")
@@ -153,10 +149,6 @@ def _was_framed(earlier: Checkpoint) -> bool:
     """Say whether the user chose the framing of the model that this run continues."""
     settings = earlier.training.settings if earlier.training else {}
     return bool(settings.get("framing") or settings.get("resize"))
-
-
-def _patch_extractor(classifier: Classifier, compute: Compute, reader: ImageReader) -> PatchExtractor:
-    return PatchExtractor(classifier, compute, patch_layer_of(classifier, compute), reader)
 
 
 def _fails_trial_step(classifier: Classifier, plan: Plan, requested_device: str) -> bool:

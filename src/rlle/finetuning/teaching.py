@@ -18,7 +18,6 @@ from rlle.finetuning.patches import with_grown_bank
 from rlle.finetuning.recall import Places, complete_table, training_record
 from rlle.finetuning.start import with_untrained_heads
 from rlle.finetuning.training.schedule import settings_for_teaching
-from rlle.inference.patch_extractor import PatchExtractor
 from rlle.inference.scorer import Scorer
 from rlle.models.members import members_of
 from rlle.runtime.events import log
@@ -71,8 +70,7 @@ def teach_model(scorer: Scorer, items: Sequence[Item], places: Places, groups: s
 
     bank = None
     if old.bank:
-        patches = PatchExtractor(old.classifier, scorer.compute, old.bank.layer, scorer.extractor.reader)
-        banked = with_grown_bank(old, table, lesson.rows, classes, patches)
+        banked = with_grown_bank(old, table, lesson.rows, classes, scorer.extractor)
         bank = banked.bank
         table = banked.table
 

@@ -1,10 +1,13 @@
 """The result for one image: a row of `rlle score`."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from rlle.core.prediction import Prediction
     from rlle.core.verdicts import Decisions, Verdict
 
@@ -33,7 +36,7 @@ class Score:
         Args:
             top_k: Whether to include that field even if it is None.
         """
-        row = {field.name: getattr(self, field.name) for field in fields(self)}
+        row = dict(vars(self))
         ranked = row.pop("top_k")
         if top_k or ranked is not None:
             row["top_k"] = ranked and [{"label": name, "probability": share} for name, share in ranked.items()]
@@ -54,7 +57,7 @@ def scored_rows(
     sets, shown = decisions.label_sets, top_k or 1
     log_probs, ranking = decisions.log_probs.sort(dim=1, descending=True, stable=True)
     probabilities, ranks = log_probs[:, :shown].exp().clamp_max(1).tolist(), ranking[:, :shown].tolist()
-    in_set = None if sets is None else sets.gather(1, ranking)
+    label_sets = None if sets is None else _label_sets(sets.gather(1, ranking), ranking, classes)
     scores = {name: values.tolist() for name, values in prediction.scores.items()}
     p_values = None if decisions.p_values is None else decisions.p_values.tolist()
     for row, path in enumerate(paths):
@@ -65,7 +68,13 @@ def scored_rows(
             confidence=probabilities[row][0],
             **{name: values[row] for name, values in scores.items()},
             p_value=None if p_values is None else p_values[row],
-            label_set=None if in_set is None else [classes[index] for index in ranking[row, in_set[row]].tolist()],
+            label_set=None if label_sets is None else label_sets[row],
             verdict=None if decisions.verdicts is None else decisions.verdicts[row],
             top_k=dict(zip(names, probabilities[row], strict=True)) if top_k else None,
         )
+
+
+def _label_sets(in_set: "Tensor", ranking: "Tensor", classes: Sequence[str]) -> list[list[str]]:
+    """Name each image's classes, best first. Both tensors are [images, classes], in that order."""
+    names = (classes[index] for index in ranking[in_set].tolist())
+    return [list(islice(names, size)) for size in in_set.sum(1).tolist()]

@@ -1,6 +1,7 @@
 """A model that is loaded once, and gives verdicts on any number of images."""
 
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,16 +14,15 @@ from torch import Tensor
 from rlle.checkpoints.checkpoint import Checkpoint
 from rlle.checkpoints.storage import load_checkpoint
 from rlle.core.baselines.scores import OodScore
-from rlle.core.patch_bank import strangeness_of
 from rlle.core.prediction import Prediction
 from rlle.core.verdicts import Decisions, Thresholds
 from rlle.data.items import ImageLike, Item, item_of
 from rlle.data.labels import label_tensor
-from rlle.data.loading import Batch
 from rlle.data.reading import Images
 from rlle.errors import InputError
+from rlle.inference.encoder import PatchTap
 from rlle.inference.explanation import Explanation, heat_of, novelty_parts
-from rlle.inference.extractor import Extractor
+from rlle.inference.extractor import EncodedBatch, Extractor
 from rlle.inference.features import Features
 from rlle.inference.limits import thresholds_of, warn_of_limits, warn_of_precision
 from rlle.inference.rows import Score, scored_rows
@@ -102,14 +102,10 @@ class Scorer:
         return scorer
 
     def _load(self, settings: ScorerSettings) -> None:
-        if settings.runtime == "openvino":
-            if settings.device not in ("auto", "cpu"):
-                raise InputError(f"--runtime openvino runs on the CPU. Leave out --device {settings.device}.")
-            settings = settings.model_copy(update={"device": "cpu"})
         self.settings, self.path, self.compute = settings, model_path(settings.model), choose_compute(settings)
         self.checkpoint = load_model(self.path, settings)
         # The heads stay on the CPU, so that they work on one batch while a GPU runs the next.
-        self.extractor = Extractor(self.checkpoint.classifier, self.compute, settings.runtime, self.checkpoint.bank)
+        self.extractor = Extractor(self.checkpoint.classifier, self.compute, PatchTap.of(self.checkpoint))
 
     @property
     def classes(self) -> list[str]:
@@ -132,11 +128,9 @@ class Scorer:
 
     def stream(self, items: Iterable[Item], *, live: bool = False) -> Generator[list[Score], None, None]:
         """Yield the rows of each batch as it is done. With `live`, the items arrive over time."""
-
-        def rows_of(batch: Batch, features: Tensor, distances: Tensor | None) -> list[Score]:
-            return self._judge(batch, features, distances)[0]
-
-        return self.extractor.stream(items, rows_of, live=live)
+        with closing(self.extractor.stream(items, live=live)) as batches:
+            for batch in batches:
+                yield self._judge(batch)[0]
 
     def explained(
         self, items: Iterable[Item], *, live: bool = False
@@ -147,16 +141,13 @@ class Scorer:
             items: The images. Several threads may each pass their own at once.
             live: The items arrive over time.
         """
-
-        def pairs_of(
-            batch: Batch, features: Tensor, distances: Tensor | None
-        ) -> list[tuple[Score, Explanation | None]]:
-            rows, prediction = self._judge(batch, features, distances)
-            parts = novelty_parts(self.checkpoint, prediction)
-            explanations = map(Explanation, parts, heat_of(self.checkpoint, prediction, distances, batch.sizes))
-            return [(row, next(explanations) if row.error is None else None) for row in rows]
-
-        return self.extractor.stream(items, pairs_of, live=live)
+        with closing(self.extractor.stream(items, live=live)) as batches:
+            for batch in batches:
+                rows, prediction = self._judge(batch)
+                parts = novelty_parts(self.checkpoint, prediction)
+                heat = heat_of(self.checkpoint, prediction, batch.encoded.distances, batch.sizes)
+                explanations = map(Explanation, parts, heat)
+                yield [(row, next(explanations) if row.error is None else None) for row in rows]
 
     def explain(self, features: Features) -> list[Explanation]:
         """Explain images that have been extracted already. For its heat maps, a `local` model runs them once more.
@@ -170,10 +161,10 @@ class Scorer:
         again = [explanation for pairs in self.explained(features.items) for _, explanation in pairs]
         return [Explanation(each, fresh.heat if fresh else None) for each, fresh in zip(parts, again, strict=True)]
 
-    def _judge(self, batch: Batch, features: Tensor, distances: Tensor | None) -> tuple[list[Score], Prediction]:
-        """Return a row for each item of the batch, and the prediction for the readable ones."""
-        prediction = self.checkpoint.predict(features, None if distances is None else strangeness_of(distances))
-        outcomes = [(item.path, error) for item, error in zip(batch.items, batch.errors, strict=True)]
+    def _judge(self, batch: EncodedBatch) -> tuple[list[Score], Prediction]:
+        """Return a row for each path of the batch, and the prediction for the readable images."""
+        prediction = self.checkpoint.predict(batch.encoded.features, batch.encoded.strangeness)
+        outcomes = list(zip(batch.paths, batch.errors, strict=True))
         scored = self._rows([path for path, error in outcomes if error is None], prediction)
         rows = [next(scored) if error is None else Score(path=path, error=error) for path, error in outcomes]
         return rows, prediction

@@ -1,11 +1,11 @@
 """Choose the device, the precision and the batch size that suit this machine."""
 
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
+import loky
 import torch
 
 from rlle.errors import InputError
@@ -13,7 +13,8 @@ from rlle.runtime.cuda_builds import missing_kernels
 from rlle.runtime.cudnn import exact_convolutions
 from rlle.runtime.events import log
 from rlle.runtime.ranks import ranks
-from rlle.settings import RuntimeSettings
+from rlle.runtime.shared_arrays import CAN_SHARE_ARRAYS
+from rlle.settings import Runtime, RuntimeSettings, ScorerSettings
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # On a CPU, small batches win: their activations stay in the processor's cache.
@@ -21,6 +22,8 @@ _BATCH_SIZES = {"cpu": 8, "mps": 32, "cuda": 128}
 # Tiny images come in larger batches, or Python would take longer than the backbone.
 _USUAL_PIXELS, _LARGEST_BATCH = 224 * 224, 256
 _MOST_WORKERS = 16
+# A worker process takes 300 MB, and its interpreter's lock leaves room for a few threads.
+_WORKERS_IN_A_PROCESS = 3
 _ROOM_IN_MEMORY = 256 << 20
 # Two threads that use MPS at once abort the process (pytorch/pytorch#197805).
 _turn_on_mps = threading.RLock()
@@ -35,6 +38,15 @@ class Compute:
     batch_size: int | None
     """None leaves it to the size of the images."""
     workers: int
+    """How many images are decoded at once."""
+    runtime: Runtime = "torch"
+
+    @property
+    def processes(self) -> int:
+        """How many worker processes decode a large job. On a CPU the backbone is the limit, and threads keep up."""
+        if self.device.type == "cpu" or not CAN_SHARE_ARRAYS:
+            return 0
+        return max(1, self.workers // _WORKERS_IN_A_PROCESS)
 
     @property
     def float_precision(self) -> str:
@@ -66,9 +78,8 @@ class Compute:
 
 
 def choose_compute(settings: RuntimeSettings) -> Compute:
-    if settings.precision == "int8" and settings.device not in ("auto", "cpu"):
-        raise InputError(f"--precision int8 runs on the CPU. Leave out --device {settings.device}.")
-    device = _choose_device("cpu" if settings.precision == "int8" else settings.device)
+    runtime = _choose_runtime(settings)
+    device = _choose_device("cpu" if runtime == "openvino" else settings.device)
     if device.type == "cuda" and ranks().count > 1:
         torch.cuda.set_device(device)
     # On a CPU the backbone needs the cores, and a few decoders keep up with it.
@@ -78,7 +89,22 @@ def choose_compute(settings: RuntimeSettings) -> Compute:
         precision=_native_precision(device) if settings.precision == "auto" else settings.precision,
         batch_size=settings.batch_size,
         workers=max(1, max(2, workers) if settings.workers is None else settings.workers),
+        runtime=runtime,
     )
+
+
+def openvino_flag(precision: str) -> str:
+    """Name the flag that asked for OpenVINO, for a message."""
+    return "--precision int8" if precision == "int8" else "--runtime openvino"
+
+
+def _choose_runtime(settings: RuntimeSettings) -> Runtime:
+    is_asked_for = isinstance(settings, ScorerSettings) and settings.runtime == "openvino"
+    if not is_asked_for and settings.precision != "int8":
+        return "torch"
+    if settings.device not in ("auto", "cpu"):
+        raise InputError(f"{openvino_flag(settings.precision)} runs on the CPU. Leave out --device {settings.device}.")
+    return "openvino"
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -106,7 +132,8 @@ def room_on(device: torch.device) -> int:
 
 
 def _cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """This rank's share of the cores, within the process's affinity and its container's CPU quota."""
+    cores: int = loky.cpu_count()
     return cores // ranks().local_count
 
 

@@ -1,13 +1,15 @@
 """Share a fixed amount of memory among threads, and give freed memory back to the system."""
 
 import ctypes
+import os
 import platform
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 _HAS_GLIBC = platform.libc_ver()[0] == "glibc"
-_ARENA_MAX = -8  # From malloc.h.
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -2, -3, -8  # From malloc.h.
+_KEEPING_SETTINGS = {_MMAP_THRESHOLD: 32 << 20, _TRIM_THRESHOLD: 256 << 20, _TOP_PAD: 64 << 20}
 _WORTH_RETURNING = 128_000_000
 
 
@@ -24,6 +26,11 @@ class MemoryBudget:
         self._used = 0
         self._freed = threading.Condition()
         self._share = _Share()
+        self._refuses = False
+
+    def refuse_all(self) -> None:
+        """Make `take` raise `MemoryError` from now on. This is for a process whose parent holds the real budget."""
+        self._refuses = True
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -42,6 +49,8 @@ class MemoryBudget:
         Args:
             size: The number of bytes.
         """
+        if self._refuses:
+            raise MemoryError
         self._release()
         with self._freed:
             self._freed.wait_for(lambda: not self._used or self._used + size <= self._size)
@@ -58,6 +67,17 @@ class MemoryBudget:
             self._used -= size
             self._share.size = 0
             self._freed.notify_all()
+
+
+def keep_freed_memory() -> None:
+    """glibc returns large blocks to the system at once, so each batch would fault its activations in again.
+
+    Whoever has set a MALLOC_ variable keeps their choice.
+    """
+    chosen = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
+    if _HAS_GLIBC and not chosen:
+        for parameter, value in _KEEPING_SETTINGS.items():
+            ctypes.CDLL(None).mallopt(parameter, value)
 
 
 def return_freed_memory() -> None:

@@ -79,7 +79,7 @@ def map_in_streams(
     if streams == 1:
         yield from map(function, inputs)
         return
-    pool = _started_pool(streams)
+    pool = started_pool(streams, "rlle-stream", threads_each=max(1, thread_count() // streams))
     waiting: deque[Future[Output]] = deque()
     try:
         for future in _submitted(pool, function, inputs):
@@ -92,20 +92,21 @@ def map_in_streams(
         pool.shutdown(cancel_futures=True)
 
 
-def _started_pool(streams: int) -> ThreadPoolExecutor:
-    pool, all_started = ThreadPoolExecutor(streams, "rlle-stream"), threading.Barrier(streams)
+def started_pool(count: int, name: str, *, threads_each: int) -> ThreadPoolExecutor:
+    """Return a pool of `count` threads, each of which runs PyTorch's operations on `threads_each` threads."""
+    pool, all_started = ThreadPoolExecutor(count, name), threading.Barrier(count)
 
-    def start(threads: int) -> None:
+    def start() -> None:
         torch.get_num_threads()  # A thread's first use of torch sets its count, and would undo ours.
-        torch.set_num_threads(threads)
+        torch.set_num_threads(threads_each)
         all_started.wait()
 
     with _thread_counts:
         threads = torch.get_num_threads()
         try:
-            wait([pool.submit(start, max(1, threads // streams)) for _ in range(streams)])
+            wait([pool.submit(start) for _ in range(count)])
         finally:
-            all_started.abort()  # After Ctrl-C, no stream may wait for one that never started.
+            all_started.abort()  # After Ctrl-C, no thread may wait for one that never started.
             torch.set_num_threads(threads)
     return pool
 

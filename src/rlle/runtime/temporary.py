@@ -3,10 +3,12 @@
 import math
 import os
 import shutil
+import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from tempfile import TemporaryFile, gettempdir
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -31,6 +33,35 @@ def append_whole(content: IO[bytes], file: IO[bytes]) -> None:
     """Write through a buffer that ends here. A lasting one would fail again at each later read, and on closing."""
     with _writing_temporary_files(), open(file.fileno(), "wb", closefd=False) as writer:
         shutil.copyfileobj(content, writer)
+
+
+def path_for_others(descriptor: int) -> str:
+    """Return the path under which a worker process can open a file of this one that has no name. Linux only."""
+    return f"/proc/{os.getpid()}/fd/{descriptor}"
+
+
+class NamelessFile:
+    """A temporary file that threads read and write by position. In a worker process, its pickle is the same file."""
+
+    def __init__(self, path: str | None = None) -> None:
+        self._file = open(path, "r+b", buffering=0) if path else TemporaryFile(buffering=0)  # noqa: PTH123, SIM115
+        self._lock = threading.Lock()
+        weakref.finalize(self, self._file.close)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NamelessFile, (path_for_others(self._file.fileno()),)
+
+    def read(self, start: int, size: int) -> bytes:
+        with self._lock:
+            self._file.seek(start)
+            return self._file.read(size)
+
+    def write(self, start: int, content: IO[bytes]) -> int:
+        """Store `content` from `start` on, and return where it ends."""
+        with self._lock:
+            self._file.seek(start)
+            append_whole(content, self._file)
+            return self._file.tell()
 
 
 def temporary_array(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from rlle.data.items import ArrayItem
-from rlle.data.loading import LoadedItem, load_item
+from rlle.data.loading.batches import LoadedItem, load_item
 from rlle.inference.explanation import Explanation
 from rlle.inference.rows import Score
 from rlle.inference.scorer import Scorer

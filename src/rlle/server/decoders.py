@@ -9,7 +9,7 @@ from rlle.data.images.decoding import footprint_of
 from rlle.data.images.footprint import MAX_MEMORY, Footprint
 from rlle.data.images.preprocessing import Preprocessing
 from rlle.data.items import BrokenItem, BytesItem, Item
-from rlle.data.loading import LoadedItem, load_item
+from rlle.data.loading.batches import LoadedItem, load_item
 from rlle.errors import UnreadableImageError
 from rlle.runtime.memory import MemoryBudget
 from rlle.runtime.streams import thread_count

@@ -7,13 +7,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, cast
 
+import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps, TiffImagePlugin
 
 from rlle.data.images.bit_depth import Raster, deep_pixels, is_deep
 from rlle.data.images.footprint import MAX_PIXELS as MAX_PIXELS
 from rlle.data.images.footprint import Footprint, drafted, peak_memory
-from rlle.data.images.formats import CONVERT, HEIC_BRANDS, TIFF_SIGNATURES, unsupported_format
-from rlle.data.images.pixels import HUGE_PIXELS, Decoding, reduced_srgb
+from rlle.data.images.formats import CONVERT, HEIC_BRANDS, JPEG_SIGNATURE, TIFF_SIGNATURES, unsupported_format
+from rlle.data.images.jpeg import jpeg_pixels
+from rlle.data.images.pixels import HUGE_PIXELS, Decoding, Picture, is_srgb, reduced_srgb
 from rlle.data.images.png_strips import PngStrips, comes_in_strips
 from rlle.errors import UnreadableImageError, first_line, missing_extra
 from rlle.runtime.memory import MemoryBudget
@@ -57,6 +59,28 @@ def decode(data: bytes, decoding: Decoding, name: str = "An image") -> Image.Ima
     with as_unreadable(), decoding_memory.turn():
         # The decoder's own copy is freed before turning makes another.
         return _turned(*decoder(data, decoding, name))
+
+
+def decode_cheaply(data: bytes, decoding: Decoding, name: str) -> Picture:
+    """Return the same pixels as `decode`, and those of an ordinary JPEG as an array, which costs less."""
+    if data.startswith(JPEG_SIGNATURE):
+        with as_unreadable():
+            pixels = _ordinary_jpeg(data, decoding)
+        if pixels is not None:
+            return pixels
+    return decode(data, decoding, name)
+
+
+def _ordinary_jpeg(data: bytes, decoding: Decoding) -> np.ndarray | None:
+    """Return None unless it is whole and upright, needs no other colours, and takes little memory."""
+    header = _open(data)
+    if header.mode not in ("L", "RGB") or not is_srgb(header.info.get("icc_profile"), header.mode):
+        return None
+    footprint = drafted(header, data, decoding)
+    footprint.check()
+    if footprint.memory > _NEGLIGIBLE_MEMORY or _orientation(header) in _TO_UPRIGHT:
+        return None
+    return jpeg_pixels(data, header.size, is_reduced=header.size != footprint.size)
 
 
 def footprint_of(data: bytes, decoding: Decoding) -> Footprint:

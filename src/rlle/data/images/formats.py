@@ -7,6 +7,7 @@ IMAGE_SUFFIXES = frozenset((
     ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".bmp", ".dib", ".gif", ".tif", ".tiff",
     ".avif", ".heic", ".heif", ".hif", ".pbm", ".pgm", ".ppm", ".pnm", ".jp2", ".j2k",
 ))  # fmt: skip
+JPEG_SIGNATURE = b"\xff\xd8\xff"
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypheim", b"ftypheis", b"ftypmif1", b"ftypmsf1")
 
@@ -41,7 +42,7 @@ _UNSUPPORTED_SIGNATURES = {
     "NumPy": (0, b"\x93NUMPY"),
     "vector graphics": (0, b"<svg"),
 }
-_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", *TIFF_SIGNATURES)
+_SIGNATURES = (JPEG_SIGNATURE, b"\x89PNG", b"GIF8", *TIFF_SIGNATURES)
 
 
 def looks_like_image(start: bytes) -> bool:

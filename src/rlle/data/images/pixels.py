@@ -2,10 +2,12 @@
 
 import io
 import math
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 
+import numpy as np
 from PIL import Image, ImageCms
 
 from rlle.runtime.events import log
@@ -15,8 +17,12 @@ TILE_PIXELS = 512 * 512
 # A larger picture is not copied for PyTorch to resize: the copy holds the interpreter's lock, and stops every thread.
 MOST_COPIED_PIXELS = 25_000_000
 
+_warning = threading.Lock()
+
 # Left, top, right and bottom.
 Box = tuple[int, int, int, int]
+# Upright 8-bit RGB, as its decoder gave it. An array is [height, width, 3].
+Picture = Image.Image | np.ndarray
 
 
 @dataclass(frozen=True)
@@ -25,14 +31,24 @@ class Decoding:
     """A JPEG or a huge image may be decoded at reduced size, as long as both sides keep this many pixels."""
     bit_depth: int | None = None
     """How many bits of a deep image's values are in use. One number for all images keeps them comparable."""
-    said: dict[str, object] | None = field(default=None, compare=False, repr=False)
-    """The topics that were warned of. None gives no warnings, for a look at images that are decoded again later."""
+    said: dict[str, str] | None = field(default=None, compare=False, repr=False)
+    """The warnings so far, by topic. None gives no warnings, for a look at images that are decoded again later."""
 
     def warn_once(self, topic: str, message: str) -> None:
-        mark = object()
-        # One step both looks and sets, so only one of several threads warns.
-        if self.said is not None and self.said.setdefault(topic, mark) is mark:
-            log.warning("%s", message)
+        with _warning:
+            if self.said is None or topic in self.said:
+                return
+            self.said[topic] = message
+        log.warning("%s", message)
+
+
+def size_of(picture: Picture) -> tuple[int, int]:
+    """Return the width and the height."""
+    return (picture.shape[1], picture.shape[0]) if isinstance(picture, np.ndarray) else picture.size
+
+
+def as_image(picture: Picture) -> Image.Image:
+    return Image.fromarray(picture) if isinstance(picture, np.ndarray) else picture
 
 
 def shrunk(image: Image.Image, side: int) -> Image.Image:
@@ -120,6 +136,11 @@ def to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     elif image.mode != "RGB":
         image = image.convert("RGB")
     return Image.composite(image, Image.new("RGB", image.size, "white"), opacity) if opacity else image
+
+
+def is_srgb(profile: bytes | None, mode: str) -> bool:
+    """Tell whether an image's values need no conversion, with this ICC `profile` and this `mode`."""
+    return not profile or _transform(profile, mode) is None
 
 
 @lru_cache(maxsize=32)

@@ -1,13 +1,14 @@
 """How a picture becomes a backbone's input. It travels with the weights, in every checkpoint."""
 
-from functools import cached_property
+import math
+from functools import cache, cached_property
 from typing import Annotated, Any
 
 import numpy as np
 from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
-from rlle.data.images.pixels import MOST_COPIED_PIXELS, Decoding, shrunk
+from rlle.data.images.pixels import MOST_COPIED_PIXELS, Decoding, Picture, as_image, shrunk, size_of
 from rlle.errors import InputError
 from rlle.settings import Framing, Interpolation
 from rlle.settings.fields import BitDepth, Count, Positive
@@ -16,6 +17,8 @@ Side = Annotated[int, Field(ge=1, le=8192)]
 Byte = Annotated[int, Field(ge=0, le=255)]
 
 BLACK = (0, 0, 0)
+# Pillow resizes a smaller picture before PyTorch has been called.
+_LEAST_PIXELS_FOR_TORCH = 128 * 128
 _SINCE_FORMAT_3 = {"framing", "fill", "floor_crop", "full_decode", "bgr"}
 
 
@@ -87,7 +90,7 @@ class Preprocessing(BaseModel):
         return Decoding(None if self.full_decode else 2 * self.short_side, self.bit_depth, self._said)
 
     @cached_property
-    def _said(self) -> dict[str, object]:
+    def _said(self) -> dict[str, str]:
         """A model warns of each topic once, however many passes it makes over its images."""
         return {}
 
@@ -126,10 +129,11 @@ class Preprocessing(BaseModel):
             update |= {"framing": framing, "resize": max(box) if framing == "crop" else box, "fill": fill}
         return self.model_copy(update=update)
 
-    def crop(self, image: Image.Image) -> np.ndarray:
+    def crop(self, image: Picture) -> np.ndarray:
         """Return the uint8 pixels [height, width, 3] that the backbone sees of an RGB picture."""
-        image = shrunk(image, self.resolution) if self.resolution else image
-        full, (height, width) = self.resized(image.size), self.size
+        if self.resolution:
+            image = shrunk(as_image(image), self.resolution)
+        full, (height, width) = self.resized(size_of(image)), self.size
         part = self._centre(image, full, (min(height, full[0]), min(width, full[1])))
         if part.shape[:2] == self.size:
             return part
@@ -143,17 +147,18 @@ class Preprocessing(BaseModel):
         height, width = self.resized(image.size)
         return min(1, self.size[0] / height), min(1, self.size[1] / width)
 
-    def _centre(self, image: Image.Image, full: tuple[int, int], kept: tuple[int, int]) -> np.ndarray:
+    def _centre(self, picture: Picture, full: tuple[int, int], kept: tuple[int, int]) -> np.ndarray:
         """Resize to `full`, and return the middle `kept`. Both are a height and a width."""
         (full_height, full_width), (height, width) = full, kept
-        if image.size[::-1] == full == kept:
-            return np.asarray(image)
+        own_width, own_height = size_of(picture)
+        if (own_height, own_width) == full == kept:
+            return np.asarray(picture)
         whole_pixel = int if self.floor_crop else round
         left, top = whole_pixel((full_width - width) / 2), whole_pixel((full_height - height) / 2)
-        across, down = image.width / full_width, image.height / full_height
-        is_worth_copying = min(across, down) >= 2 and image.width * image.height <= MOST_COPIED_PIXELS
-        if is_worth_copying and _torch_is_faster(self.interpolation):
-            return _resampled_by_torch(image, full, self.interpolation)[top : top + height, left : left + width]
+        if _torch_is_faster(self.interpolation, (own_height, own_width), full, kept):
+            return _resampled_by_torch(picture, full, self.interpolation)[top : top + height, left : left + width]
+        image = as_image(picture)
+        across, down = own_width / full_width, own_height / full_height
         # Resampling only what the crop keeps gives the pixels of resize-then-crop, for less work.
         right, bottom = min((left + width) * across, image.width), min((top + height) * down, image.height)
         resampling = Image.Resampling[self.interpolation.upper()]
@@ -179,15 +184,27 @@ class Preprocessing(BaseModel):
         return max(height, least[0]), max(width, least[1])
 
 
-def _torch_is_faster(interpolation: str) -> bool:
-    """With AVX, PyTorch shrinks a large photo several times as fast as Pillow, to the same pixels but for rounding."""
+def _torch_is_faster(interpolation: str, own: tuple[int, int], full: tuple[int, int], kept: tuple[int, int]) -> bool:
+    """With AVX, PyTorch resizes a photo several times as fast as Pillow, to the same pixels but for rounding."""
+    if interpolation not in ("bilinear", "bicubic") or math.prod(own) > MOST_COPIED_PIXELS or not _has_avx():
+        return False
+    if own[0] >= 2 * full[0] and own[1] >= 2 * full[1]:
+        return True
+    # PyTorch also resizes what the crop drops, which for a long strip is nearly everything.
+    return _LEAST_PIXELS_FOR_TORCH <= math.prod(full) <= 4 * math.prod(kept)
+
+
+@cache
+def _has_avx() -> bool:
     import torch  # Not at the top: `--help` and `info` read this module, and start without torch.
 
-    return interpolation in ("bilinear", "bicubic") and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    return torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
-def _resampled_by_torch(image: Image.Image, size: tuple[int, int], interpolation: str) -> np.ndarray:
+def _resampled_by_torch(picture: Picture, size: tuple[int, int], interpolation: str) -> np.ndarray:
     import torch
 
-    pixels = torch.from_numpy(np.array(image))[None].permute(0, 3, 1, 2)
-    return torch.nn.functional.interpolate(pixels, size, mode=interpolation, antialias=True)[0].permute(1, 2, 0).numpy()
+    array = picture if isinstance(picture, np.ndarray) else np.array(picture)
+    pixels = torch.from_numpy(array[None].transpose(0, 3, 1, 2))
+    resized: np.ndarray = torch.nn.functional.interpolate(pixels, size, mode=interpolation, antialias=True).numpy()[0]
+    return resized.transpose(1, 2, 0)

@@ -16,6 +16,7 @@ from rlle.errors import InputError
 from rlle.finetuning.plan import Plan
 from rlle.finetuning.training.batches import BatchLoader
 from rlle.finetuning.training.compiling import compiled_or_plain
+from rlle.finetuning.training.graphing import Gradients, Graphed, can_graph
 from rlle.finetuning.training.objective import BatchShard, DivergenceCheck, Objective
 from rlle.finetuning.training.resuming import Snapshots, uninterrupted
 from rlle.finetuning.training.schedule import Schedule
@@ -100,6 +101,7 @@ class BackboneTrainer:
         own_rows = range(schedule.images_per_step)[ranks().share]
         self._own_examples = sum(row >= schedule.labelled + schedule.unlabelled for row in own_rows)
         self._network: Callable[[Tensor], Tensor] = classifier
+        self._gradients: Gradients = self._plain_gradients
         self._done = 0
 
     def run(self, loader: BatchLoader, snapshots: Snapshots) -> None:
@@ -122,7 +124,7 @@ class BackboneTrainer:
                 if saving or step % _CHECK_EVERY == 0:
                     check(loss, step + 1)
                 if saving:
-                    snapshots.save(step + 1, *state)
+                    snapshots.save(step + 1, *state, is_last=step == steps - 1)
                 advance(1)
         if not self._optimisation.frozen_statistics and steps < _STEPS_TO_SETTLE:
             self._measure_statistics(loader)
@@ -140,15 +142,19 @@ class BackboneTrainer:
         images = augment(self._normalise(pixels), self._plan.augment, schedule.images_per_step, ranks().share)
         if not ranks().is_main:
             self._seed(f"{schedule.seed} {step} {ranks().index}")
-        with self._compute.autocast():
-            logits = self._network(images)
-        loss = self._objective(self._classifier.heads, logits, labels, self._shard, examples=self._own_examples)
-        scaler.scale(loss).backward()
+        loss = self._gradients(images, labels)
         with uninterrupted():  # A snapshot taken halfway through an update would resume to other weights.
             scaler.step(optimizer)
             scaler.update()
             self._done = step + 1
         optimizer.zero_grad()
+        return loss
+
+    def _plain_gradients(self, images: Tensor, labels: Tensor) -> Tensor:
+        with self._compute.autocast():
+            logits = self._network(images)
+        loss = self._objective(self._classifier.heads, logits, labels, self._shard, examples=self._own_examples)
+        self._scaler.scale(loss).backward()
         return loss.detach()
 
     def _measure_statistics(self, loader: BatchLoader) -> None:
@@ -159,10 +165,13 @@ class BackboneTrainer:
 
     def _seed(self, text: str) -> None:
         seed = int.from_bytes(digest_of(text)[:7])
-        if self._compute.device.type == "cpu":  # Seeding every kind of device takes longer than a small step.
-            torch.default_generator.manual_seed(seed)
-        else:
-            torch.manual_seed(seed)
+        device = self._compute.device
+        if device.type == "mps":
+            torch.manual_seed(seed)  # It seeds every kind of device, which takes longer than a small step.
+            return
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.manual_seed_all(seed)
 
     @contextmanager
     def _training(self, snapshots: Snapshots) -> Iterator[None]:
@@ -171,6 +180,9 @@ class BackboneTrainer:
         classifier = self._classifier
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), torch.enable_grad():
             self._network = self._compiled(self._distributed(classifier))
+            # Several ranks exchange their gradients through the host.
+            if can_graph(device) and ranks().count == 1 and self._plan.compile != "never":
+                self._gradients = Graphed(self._plain_gradients, list(classifier.parameters()))
             if self._optimisation.frozen_statistics:
                 classifier.train()
             else:
@@ -188,6 +200,7 @@ class BackboneTrainer:
                 raise
             finally:
                 self._network = classifier.eval()
+                self._gradients = self._plain_gradients  # A graph holds on to a whole step's memory.
 
     def _distributed(self, classifier: Classifier) -> nn.Module:
         if ranks().count == 1:

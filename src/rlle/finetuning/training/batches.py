@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rlle.data.images.preprocessing import Preprocessing
 from rlle.data.items import Item
-from rlle.data.loading import load_batches
+from rlle.data.loading.loader import Loader
 from rlle.errors import RlleError
 from rlle.finetuning.training.schedule import Schedule
 from rlle.runtime.device import Compute, room_on, to_device
@@ -24,16 +24,21 @@ class BatchLoader:
     """A pool of images: the training images, then the repulsion images and the examples of unknowns.
 
     As much as fits is decoded once and stays on the device: all of it, else the repulsion images, which are slow to
-    generate, else none. Threads decode the rest ahead of each step.
+    generate, else none. The rest is decoded ahead of each step.
     """
 
     def __init__(self, pool: Sequence[Item], labels: Tensor, preprocessing: Preprocessing, compute: Compute) -> None:
         self._pool = pool
         self._labels = labels
-        self._preprocessing = preprocessing
+        self._loader = Loader.of(preprocessing, compute)
         self._compute = compute
         fitting = room_on(compute.device) // (3 * preprocessing.size[0] * preprocessing.size[1])
-        self._first_resident = next(row for row in (0, len(labels), len(pool)) if len(pool) - row <= fitting)
+        if len(pool) <= fitting:
+            self._first_resident = 0
+        elif len(pool) - len(labels) <= fitting:
+            self._first_resident = len(labels)
+        else:
+            self._first_resident = len(pool)
         resident = pool[self._first_resident :]
         self._resident = torch.empty(len(resident), *preprocessing.size, 3, dtype=torch.uint8, device=compute.device)
         if resident:
@@ -62,13 +67,11 @@ class BatchLoader:
                 yield pixels, to_device(self._labels[rows[:labelled]], device)
 
     def _decoded(self, items: Iterable[Item], size: int) -> Generator[Tensor, None, None]:
-        with closing(
-            load_batches(items, self._preprocessing, batch_size=size, workers=self._compute.workers)
-        ) as batches:
+        with closing(self._loader.batches(items, size)) as batches:
             for batch in batches:
-                for item, error in zip(batch.items, batch.errors, strict=True):
+                for path, error in zip(batch.paths, batch.errors, strict=True):
                     if error:
                         raise RlleError(
-                            f"{item.path} changed during training: {error}. Restore it, and run again with --resume."
+                            f"{path} changed during training: {error}. Restore it, and run again with --resume."
                         )
                 yield torch.from_numpy(batch.pixels)

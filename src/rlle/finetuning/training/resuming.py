@@ -50,13 +50,22 @@ class Snapshots:
     def due(self) -> bool:
         return ranks().is_main and time.monotonic() >= self._due
 
-    def save(self, steps: int, model: nn.Module, optimizer: torch.optim.Optimizer, scaler: torch.GradScaler) -> bool:
+    def save(
+        self,
+        steps: int,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        scaler: torch.GradScaler,
+        *,
+        is_last: bool = False,
+    ) -> bool:
         """Keep the state after `steps` steps. A failure is a warning: training can go on without."""
         if not ranks().is_main:
             return False
         started = time.monotonic()
         tensors = {f"model.{name}": tensor for name, tensor in model.state_dict().items()}
-        for index, state in optimizer.state_dict()["state"].items():
+        moments = {} if is_last else optimizer.state_dict()["state"]  # They are twice the size of the weights.
+        for index, state in moments.items():
             tensors |= {f"optimizer.{index}.{name}": tensor for name, tensor in state.items()}
         record = {"format": _FORMAT, "steps": steps, "scaler": scaler.state_dict(), "identity": self._identity}
         try:

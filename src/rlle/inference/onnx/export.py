@@ -14,15 +14,13 @@ from rlle import __version__
 from rlle.checkpoints.checkpoint import Checkpoint
 from rlle.core.calibration import temper
 from rlle.core.novelty import FUSIONS, LEAST_EPISTEMIC, Scaling
-from rlle.core.patch_bank import strangeness_of
 from rlle.core.patch_novelty import PatchScale
 from rlle.core.prediction import Prediction
 from rlle.core.uncertainty import log_epistemic
 from rlle.errors import RlleError, first_line
+from rlle.inference.encoder import Encoded, Encoder, PatchTap
 from rlle.inference.limits import thresholds_of
 from rlle.inference.onnx.graph import example_pixels, import_extra, to_onnx
-from rlle.inference.patch_network import PatchNetwork
-from rlle.models.ensemble import Normalise
 from rlle.settings import ExportSettings, Targets
 
 _TOLERANCE = 0.01
@@ -35,14 +33,10 @@ class _ExportedModel(nn.Module):
 
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
         super().__init__()
-        self.normalise, self.classifier = Normalise(checkpoint.classifier.preprocessing), checkpoint.classifier
+        self.encoder = Encoder.plain(checkpoint.classifier, PatchTap.of(checkpoint))
+        self.heads = checkpoint.classifier.heads
         self._predict, self._calibration, self._novelty = checkpoint.predict, checkpoint.calibration, checkpoint.novelty
         self._dtype, self._in_logs = dtype, dtype == torch.float32
-        self.with_patches = None
-        if checkpoint.bank:
-            size = self.classifier.preprocessing.size
-            bank = checkpoint.bank
-            self.with_patches = PatchNetwork.traceable(self.classifier.backbone, bank.layer, bank, size)
         self.outputs = ["probabilities", "total", "aleatoric", "epistemic", "novelty"]
         if calibration := self._calibration:
             self.outputs.append("p_value")
@@ -66,15 +60,12 @@ class _ExportedModel(nn.Module):
         return probabilities, *prediction.uncertainty, novelty, p_values
 
     def _extract(self, pixels: Tensor) -> tuple[Tensor, Tensor | None]:
-        images = self.normalise(pixels)
-        if self.with_patches is None:
-            return self.classifier.features(images), None
-        features, distances = self.with_patches.features_and_patches(images)
-        return features, strangeness_of(distances)
+        encoded = Encoded(**self.encoder(pixels))
+        return encoded.features, encoded.strangeness
 
     def _from_logs(self, prediction: Prediction, features: Tensor) -> tuple[Tensor, Tensor]:
         """Return the novelty and what it is ranked by, where the disagreement may be too small for float32."""
-        disagreement = log_epistemic(self.classifier.heads(features)).clamp_min(math.log(LEAST_EPISTEMIC))
+        disagreement = log_epistemic(self.heads(features)).clamp_min(math.log(LEAST_EPISTEMIC))
         if self._novelty in FUSIONS and prediction.evidence is not None:
             evidence = torch.cat([disagreement[:, None], prediction.evidence[:, 1:]], dim=1)
             prediction = replace(prediction, evidence=evidence).by(self._novelty, self._scaling)

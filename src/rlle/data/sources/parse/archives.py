@@ -9,7 +9,9 @@ import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from rlle.data.images.formats import SIGNATURE_BYTES
 from rlle.data.items import MAX_FILE_BYTES, BrokenItem, EncodedItem, check_size
@@ -48,9 +50,25 @@ class _Reopened(io.RawIOBase):
         return data
 
 
+class _Archive(zipfile.ZipFile):
+    """A zip file whose pickle is its path. A worker process reads its list of members once."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(_Reopened(path))
+        self._path = path.absolute()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _archive_in_worker, (self._path,)
+
+
+@lru_cache(maxsize=8)
+def _archive_in_worker(path: Path) -> _Archive:
+    return _Archive(path)
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class _ZipItem(EncodedItem):
-    archive: zipfile.ZipFile
+    archive: _Archive
     entry: zipfile.ZipInfo
 
     def read(self) -> bytes:
@@ -102,7 +120,7 @@ def _tidy(name: str) -> str | None:
 
 
 def _zip_members(path: str) -> Iterator[tuple[str, EncodedItem]]:
-    archive = zipfile.ZipFile(_Reopened(Path(path)))
+    archive = _Archive(Path(path))
     for entry in archive.infolist():
         written = entry.filename
         if not entry.flag_bits & _ZIP_UTF8_FLAG:

@@ -4,38 +4,30 @@ import threading
 import weakref
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import IO
 
 from rlle.data.items import EncodedItem, check_size
 from rlle.errors import UnreadableImageError, first_line
-from rlle.runtime.temporary import append_whole
+from rlle.runtime.temporary import NamelessFile
 
 # A new spool after this many bytes lets `score` free the old one.
 _SPOOL_BYTES = 1 << 30
 
 
-class Spool:
-    """A nameless temporary file, for what can't be read out of order where it is. It goes with its last item."""
+class Spool(NamelessFile):
+    """Holds what can't be read out of order where it is. It goes with its last item."""
 
     def __init__(self) -> None:
-        self._file = TemporaryFile(buffering=0)  # noqa: SIM115
-        self._lock = threading.Lock()
+        super().__init__()
+        self._appending = threading.Lock()
         self.size = 0
-        weakref.finalize(self, self._file.close)
 
     def append(self, content: IO[bytes]) -> int:
         """Store `content`, and return where it starts."""
-        with self._lock:
-            start = self._file.seek(self.size)
-            append_whole(content, self._file)
-            self.size = self._file.tell()
+        with self._appending:
+            start = self.size
+            self.size = self.write(start, content)
         return start
-
-    def read(self, start: int, size: int) -> bytes:
-        with self._lock:
-            self._file.seek(start)
-            return self._file.read(size)
 
 
 _in_use: weakref.WeakSet[Spool] = weakref.WeakSet()
@@ -52,7 +44,7 @@ def spooled(path: str, label: str | None, content: IO[bytes], size: int) -> "Sli
 
 @dataclass(frozen=True, slots=True, eq=False)
 class SliceItem(EncodedItem):
-    holder: Path | Spool
+    holder: Path | NamelessFile
     start: int
     size: int
 
@@ -62,7 +54,7 @@ class SliceItem(EncodedItem):
 
     def read_start(self, size: int) -> bytes:
         size = min(size, self.size)
-        if isinstance(self.holder, Spool):
+        if isinstance(self.holder, NamelessFile):
             return self.holder.read(self.start, size)
         try:
             with self.holder.open("rb") as file:

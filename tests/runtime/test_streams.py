@@ -7,7 +7,7 @@ import torch
 from rlle.core.heads import Heads
 from rlle.finetuning.training.schedule import Schedule
 from rlle.finetuning.training.tabular import TabularTrainer
-from rlle.runtime.streams import map_in_streams, one_ahead
+from rlle.runtime.streams import map_in_streams, one_ahead, started_pool
 
 pytestmark = pytest.mark.usefixtures("four_threads")
 
@@ -60,3 +60,13 @@ def test_small_steps_take_one_thread_and_give_the_others_back(four_threads, clas
     trainer = TabularTrainer(Schedule(40, [], 32, 2, 0), 0.1, 0)
     trainer.run(heads.parameters(), lambda _: seen.append(torch.get_num_threads()) or heads.bias.sum())
     assert seen == [threads] * 2 and torch.get_num_threads() == 4
+
+
+def test_a_pool_that_a_stream_starts_leaves_the_default_for_new_threads_alone(four_threads):
+    def start_another(_):
+        with started_pool(1, "inner", threads_each=1) as inner:
+            return torch.get_num_threads(), inner.submit(torch.get_num_threads).result()
+
+    assert list(map_in_streams(start_another, range(2), 2)) == [(2, 1), (2, 1)]
+    with ThreadPoolExecutor(1) as later:
+        assert later.submit(torch.get_num_threads).result() == 4

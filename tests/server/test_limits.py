@@ -22,7 +22,7 @@ def large(monkeypatch):
     watch = SimpleNamespace(begun=[], free=threading.Event(), medium=Path("medium.png"), huge=Path("huge.png"))
     Image.new("RGB", (250, 250)).save(watch.medium)
     Image.new("RGB", (600, 600)).save(watch.huge)
-    decode = items.decode
+    decode = items.decode_cheaply
 
     def held(data, decoding, name):
         if name in ("medium.png", "huge.png"):
@@ -30,7 +30,7 @@ def large(monkeypatch):
             assert watch.free.wait(60)
         return decode(data, decoding, name)
 
-    monkeypatch.setattr(items, "decode", held)
+    monkeypatch.setattr(items, "decode_cheaply", held)
     return watch
 
 

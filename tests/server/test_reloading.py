@@ -69,7 +69,7 @@ def test_without_the_flag_the_first_model_stays(serve, other_model, files, old):
 
 def test_a_running_request_ends_with_the_model_that_it_began_with(serve, other_model, files, old, new, monkeypatch):
     begun, free = threading.Event(), threading.Event()
-    decode = rlle.data.items.decode
+    decode = rlle.data.items.decode_cheaply
 
     def held(data, decoding, name):
         if name == str(files[7]):
@@ -77,7 +77,7 @@ def test_a_running_request_ends_with_the_model_that_it_began_with(serve, other_m
             assert free.wait(60)
         return decode(data, decoding, name)
 
-    monkeypatch.setattr("rlle.data.items.decode", held)
+    monkeypatch.setattr("rlle.data.items.decode_cheaply", held)
     with serve(model=LIVE, reload=True, batch_size=2) as client, ThreadPoolExecutor(1) as pool:
         running = pool.submit(client.form, files[:12])
         assert begun.wait(60)

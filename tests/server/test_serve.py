@@ -146,7 +146,7 @@ def test_after_a_batch_an_image_that_is_being_decoded_is_awaited_beyond_the_paus
     now = [0.0]
     monkeypatch.setattr(batching, "time", SimpleNamespace(monotonic=lambda: now[0]))
     begun, free = threading.Event(), threading.Event()
-    decode = rlle.data.items.decode
+    decode = rlle.data.items.decode_cheaply
 
     def held(data, decoding, name):
         if name == str(files[1]):
@@ -154,7 +154,7 @@ def test_after_a_batch_an_image_that_is_being_decoded_is_awaited_beyond_the_paus
             assert free.wait(60)
         return decode(data, decoding, name)
 
-    monkeypatch.setattr("rlle.data.items.decode", held)
+    monkeypatch.setattr("rlle.data.items.decode_cheaply", held)
     with serve() as client, ThreadPoolExecutor(2) as pool:
         backbone.passes.clear()
         backbone.free.clear()
@@ -174,14 +174,14 @@ def test_after_a_batch_an_image_that_is_being_decoded_is_awaited_beyond_the_paus
 
 
 def test_a_failure_on_one_image_fails_only_its_request(serve, files, backbone, monkeypatch, caplog):
-    decode = rlle.data.items.decode
+    decode = rlle.data.items.decode_cheaply
 
     def short_of_memory(data, *rest):
         if data == files[-1].read_bytes():
             raise MemoryError
         return decode(data, *rest)
 
-    monkeypatch.setattr("rlle.data.items.decode", short_of_memory)
+    monkeypatch.setattr("rlle.data.items.decode_cheaply", short_of_memory)
     with serve() as client, ThreadPoolExecutor(3) as pool, caplog.at_level(logging.WARNING, "rlle"):
         backbone.passes.clear()
         backbone.free.clear()

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import pickle
+import stat
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -111,8 +112,9 @@ class FileItem(EncodedItem):
     def read(self) -> bytes:
         file = Path(self.path)
         try:
-            check_size(file.stat().st_size)
-            if not file.is_file():  # Reading a pipe or a device might never end.
+            status = file.stat()
+            check_size(status.st_size)
+            if not stat.S_ISREG(status.st_mode):  # Reading a pipe or a device might never end.
                 raise UnreadableImageError("not a regular file")
             return file.read_bytes()
         except (OSError, ValueError) as error:

@@ -120,7 +120,7 @@ class Runner:
 
     def _path(self, kind: str, name: str, inputs: Document, suffix: str) -> Path:
         # A recipe names only what differs from the defaults, so those and the code are part of the key too.
-        made_by = rlle.__version__, code_digest("**/*.py"), FinetuneSettings().model_dump_json()
+        made_by = rlle.__version__, code_digest(("**/*.py",), ("timm", "torch", "torchvision", "transformers")), FinetuneSettings().model_dump_json()
         key = digest_of(json.dumps(inputs, sort_keys=True), *made_by).hex()[:12]
         return self._folder / kind / f"{slug(name)[:100]}-{key}{suffix}"
 

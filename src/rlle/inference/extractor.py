@@ -64,7 +64,7 @@ class Extractor:
         self.loader = Loader.of(classifier.preprocessing, compute)
         self.backend = choose_backend(classifier, compute, patch_tap)
         self.reader = reader or ImageReader(self.loader)
-        self._batch_size = compute.batch_size_at(classifier.preprocessing.size)
+        self.batch_size = compute.batch_size_at(classifier.preprocessing.size)
         self._no_images = no_images(classifier.heads.features, patch_tap)
 
     def tapping(self, patch_tap: PatchTap) -> "Extractor":
@@ -80,7 +80,7 @@ class Extractor:
         if ranks().count == 1:
             yield from self._encoded(items, live=live)
             return
-        sharded = ShardedStream(ranks(), items, self._batch_size, lambda item: item.path)
+        sharded = ShardedStream(ranks(), items, self.batch_size, lambda item: item.path)
         with closing(self._encoded(sharded, live=live)) as own:
             yield from sharded.collect(own)
 
@@ -139,12 +139,12 @@ class Extractor:
         self, items: Iterable[Item], *, live: bool = False, padded: bool = False
     ) -> Generator[EncodedBatch, None, None]:
         """Run the batches in whichever way keeps the device busiest."""
-        with closing(self.loader.batches(items, self._batch_size, live=live)) as loaded:
+        with closing(self.loader.batches(items, self.batch_size, live=live)) as loaded:
             first = list(islice(loaded, 1))
             self.backend.prepare()  # Before several streams ask for it at once.
             batches = chain(first, loaded)
             # A lone batch is faster on all the threads. Reading ahead would hold a live source's rows back.
-            is_serial = live or not (padded or (first and len(first[0].paths) == self._batch_size))
+            is_serial = live or not (padded or (first and len(first[0].paths) == self.batch_size))
             if self.compute.device.type == "cuda" and not is_serial:
                 yield from (pending() for pending in one_ahead(self._launch(batch, padded) for batch in batches))
             else:
@@ -154,9 +154,9 @@ class Extractor:
     def _launch(self, batch: Batch, padded: bool) -> Callable[[], EncodedBatch]:
         pixels = batch.pixels
         count = len(pixels)
-        if padded and 0 < count < self._batch_size:
+        if padded and 0 < count < self.batch_size:
             # Kernels round differently at each batch size. At one size, a row does not depend on what was cached.
-            pixels = np.concatenate([pixels, np.zeros((self._batch_size - count, *pixels.shape[1:]), np.uint8)])
+            pixels = np.concatenate([pixels, np.zeros((self.batch_size - count, *pixels.shape[1:]), np.uint8)])
         pending = self.backend.launch(pixels) if count else lambda: self._no_images
         return lambda: EncodedBatch(batch.paths, batch.errors, batch.sizes, self._finite(pending().first(count)))
 

@@ -27,6 +27,7 @@ from rlle.inference.features import Features
 from rlle.inference.limits import thresholds_of, warn_of_limits, warn_of_precision
 from rlle.inference.rows import Score, scored_rows
 from rlle.runtime.device import choose_compute
+from rlle.runtime.streams import PRODUCTS_FOR_ONE_THREAD, OneThread
 from rlle.settings import ModelSettings, PathLike, ScorerSettings, model_path
 from rlle.settings.fields import Settings
 from rlle.settings.keywords import ScorerOptions
@@ -128,9 +129,15 @@ class Scorer:
 
     def stream(self, items: Iterable[Item], *, live: bool = False) -> Generator[list[Score], None, None]:
         """Yield the rows of each batch as it is done. With `live`, the items arrive over time."""
-        with closing(self.extractor.stream(items, live=live)) as batches:
+        batch_size = self.extractor.batch_size
+        has_small_heads = batch_size * self.checkpoint.classifier.heads.weight.numel() <= PRODUCTS_FOR_ONE_THREAD
+        with closing(self.extractor.stream(items, live=live)) as batches, closing(OneThread()) as one_thread:
             for batch in batches:
-                yield self._judge(batch)[0]
+                cores_are_busy = not live and len(batch.paths) == batch_size  # With the batches that follow.
+                if cores_are_busy and has_small_heads:
+                    yield one_thread.call(self._judge, batch)[0]
+                else:
+                    yield self._judge(batch)[0]
 
     def explained(
         self, items: Iterable[Item], *, live: bool = False

@@ -94,12 +94,14 @@ class Normalise(nn.Module):
         super().__init__()
         mean, std = torch.tensor(preprocessing.mean), torch.tensor(preprocessing.std)
         self._bgr = preprocessing.bgr
-        self.register_buffer("scale", (1 / (255 * std))[:, None, None])
-        self.register_buffer("shift", (-mean / std)[:, None, None])
+        # For a whole row of pixels, [width, 3]. PyTorch would not vectorise a loop over three channels.
+        width = preprocessing.size[1]
+        self.register_buffer("scale", (1 / (255 * std)).repeat(width, 1))
+        self.register_buffer("shift", (-mean / std).repeat(width, 1))
 
     def forward(self, pixels: Tensor) -> Tensor:
         # The cast comes first, because TensorRT can do nothing else with uint8.
-        images = pixels.float().permute(0, 3, 1, 2).mul_(self.scale).add_(self.shift)
+        images = pixels.float().mul_(self.scale).add_(self.shift).permute(0, 3, 1, 2)
         if memory_format_on(images.device) != torch.channels_last:
             images = images.contiguous()
         return images.flip(1) if self._bgr else images

@@ -16,6 +16,9 @@ import torch
 Input = TypeVar("Input")
 Output = TypeVar("Output")
 
+# Fewer multiplications than this take a few milliseconds, of which a second thread saves little.
+PRODUCTS_FOR_ONE_THREAD = 50_000_000
+
 # Setting a thread's count also sets the default for new threads. That is undone before this lock is released.
 _thread_counts = threading.Lock()
 
@@ -92,6 +95,21 @@ def map_in_streams(
         pool.shutdown(cancel_futures=True)
 
 
+class OneThread:
+    """Runs small operations beside other work, on whose cores PyTorch's threads would spin. It starts on first use."""
+
+    def __init__(self) -> None:
+        self._pool: ThreadPoolExecutor | None = None
+
+    def call(self, function: Callable[[Input], Output], argument: Input) -> Output:
+        self._pool = self._pool or started_pool(1, "rlle-single", threads_each=1)
+        return self._pool.submit(function, argument).result()
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown()
+
+
 def started_pool(count: int, name: str, *, threads_each: int) -> ThreadPoolExecutor:
     """Return a pool of `count` threads, each of which runs PyTorch's operations on `threads_each` threads."""
     pool, all_started = ThreadPoolExecutor(count, name), threading.Barrier(count)
@@ -101,13 +119,14 @@ def started_pool(count: int, name: str, *, threads_each: int) -> ThreadPoolExecu
         torch.set_num_threads(threads_each)
         all_started.wait()
 
-    with _thread_counts:
-        threads = torch.get_num_threads()
+    # A new thread reads the default and puts it back, since the caller may have a count of its own.
+    with _thread_counts, ThreadPoolExecutor(1) as keeper:
+        default = keeper.submit(torch.get_num_threads).result()
         try:
             wait([pool.submit(start) for _ in range(count)])
         finally:
             all_started.abort()  # After Ctrl-C, no thread may wait for one that never started.
-            torch.set_num_threads(threads)
+            keeper.submit(torch.set_num_threads, default)
     return pool
 
 

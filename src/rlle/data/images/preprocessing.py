@@ -205,6 +205,6 @@ def _resampled_by_torch(picture: Picture, size: tuple[int, int], interpolation: 
     import torch
 
     array = picture if isinstance(picture, np.ndarray) else np.array(picture)
-    pixels = torch.from_numpy(array[None].transpose(0, 3, 1, 2))
+    pixels = torch.from_numpy(array)[None].permute(0, 3, 1, 2)
     resized: np.ndarray = torch.nn.functional.interpolate(pixels, size, mode=interpolation, antialias=True).numpy()[0]
     return resized.transpose(1, 2, 0)

@@ -13,11 +13,9 @@ from rlle.finetuning.training.objective import DivergenceCheck, Objective
 from rlle.finetuning.training.schedule import Schedule
 from rlle.runtime.device import room_on, to_device
 from rlle.runtime.events import Advance, progress
-from rlle.runtime.streams import single_threaded
+from rlle.runtime.streams import PRODUCTS_FOR_ONE_THREAD, single_threaded
 
 _CHECK_EVERY = 50
-# A step below this takes a few milliseconds, of which a second thread saves little.
-_PRODUCTS_FOR_ONE_THREAD = 50_000_000
 # Independent heads train in groups, whose batches together stay in the processor's cache.
 _FEATURES_AT_ONCE = 1 << 20
 
@@ -40,7 +38,7 @@ class TabularTrainer:
     ) -> None:
         """`loss_of` gets each step's rows: the schedule's, unless there are other `batches`."""
         parameters = list(parameters)
-        is_small = self.schedule.labelled * sum(each.numel() for each in parameters) <= _PRODUCTS_FOR_ONE_THREAD
+        is_small = self.schedule.labelled * sum(each.numel() for each in parameters) <= PRODUCTS_FOR_ONE_THREAD
         optimizer = torch.optim.AdamW(parameters, self.learning_rate, weight_decay=self.weight_decay, fused=True)
         check = DivergenceCheck(self.advice)
         with torch.enable_grad(), single_threaded(is_small):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from rlle.data.images.preprocessing import Preprocessing
 from rlle.errors import InputError, did_you_mean
 from rlle.models.backbones.base import BackboneRequest, Pretrained, Tensors
-from rlle.models.backbones.weights import restore_into
+from rlle.models.backbones.weights import restored
 from rlle.models.origin import Architecture
 
 LARGEST_SIDE = 128
@@ -123,4 +123,4 @@ def restore(architecture: Architecture, tensors: Tensors) -> nn.Module:
     side = architecture.arguments.get("side")
     if architecture.name not in NETWORKS or not (isinstance(side, int) and 0 < side <= LARGEST_SIDE):
         raise InputError(f"This rlle can't build '{architecture.name}' as described. Upgrade it.")
-    return restore_into(NETWORKS[architecture.name](side), architecture, tensors)
+    return restored(partial(NETWORKS[architecture.name], side), architecture, tensors)

@@ -20,7 +20,7 @@ from rlle.models.backbones.revisions import pinned_file
 from rlle.models.backbones.timm_layouts import load_any_layout
 from rlle.models.backbones.torchvision_family import imagenet_classes
 from rlle.models.backbones.weight_files import read_weights
-from rlle.models.backbones.weights import restore_into, taking_rgb
+from rlle.models.backbones.weights import restored, taking_rgb
 from rlle.models.backbones.wrappers import with_module_names, without_wrappers
 from rlle.models.graft import example_images, find_classifier, remove_layers
 from rlle.models.origin import Architecture
@@ -116,7 +116,7 @@ def build(architecture: Architecture, **overrides: Any) -> nn.Module:
 
 
 def restore(architecture: Architecture, tensors: Tensors) -> nn.Module:
-    network = restore_into(build(architecture), architecture, tensors)
+    network = restored(partial(build, architecture), architecture, tensors)
     return network if architecture.pooled_block is None else PooledTransformer(network, architecture.pooled_block)
 
 

@@ -1,6 +1,7 @@
 """torchvision's classifiers."""
 
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from rlle.data.images.preprocessing import Preprocessing
 from rlle.errors import InputError, did_you_mean
 from rlle.models.backbones.base import BackboneRequest, Pretrained, Tensors
 from rlle.models.backbones.weight_files import read_weights
-from rlle.models.backbones.weights import load_own_weights, load_strictly, restore_into
+from rlle.models.backbones.weights import load_own_weights, load_strictly, restored
 from rlle.models.backbones.wrappers import with_module_names, without_wrappers
 from rlle.models.origin import Architecture
 from rlle.runtime.downloads import RemoteFile, download
@@ -73,7 +74,7 @@ def load(request: BackboneRequest) -> Pretrained:
 def restore(architecture: Architecture, tensors: Tensors) -> nn.Module:
     if architecture.name not in names() or not architecture.arguments.keys() <= _ARGUMENTS:
         raise InputError(f"This torchvision can't build '{architecture.name}' as described. Upgrade it.")
-    return restore_into(zoo.get_model(architecture.name, **architecture.arguments), architecture, tensors)
+    return restored(partial(zoo.get_model, architecture.name, **architecture.arguments), architecture, tensors)
 
 
 def _fetch(url: str) -> Tensors:

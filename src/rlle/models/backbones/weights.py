@@ -1,11 +1,13 @@
 """Load a state dict into a network: every tensor of the backbone, or none."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from rlle.errors import listing
 from rlle.models.backbones.base import Pretrained, Tensors
@@ -14,6 +16,8 @@ from rlle.models.graft import example_images, find_classifier, remove_layers
 from rlle.models.origin import Architecture
 
 _LUMA = (0.299, 0.587, 0.114)  # How Pillow, torchvision and OpenCV turn RGB into grey.
+# The last four are the steps of a truncated normal.
+_INITIALISERS = {"kaiming_uniform_", "normal_", "uniform_", "erfinv_", "mul_", "add_", "clamp_"}
 
 
 def load_own_weights(built: Pretrained, tensors: Tensors) -> Pretrained:
@@ -103,8 +107,21 @@ def check_complete(*, missing: list[str], surplus: list[str], misshapen: Mapping
     raise MisfitError(message, surplus)
 
 
-def restore_into(network: nn.Module, architecture: Architecture, tensors: Tensors) -> nn.Module:
-    """Turn a newly built network into the backbone that `architecture` and `tensors` describe."""
+class _Uninitialised(TorchFunctionMode):
+    """Skips the drawing of a new network's parameters, which is most of the time that it takes to load a model."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        options = options or {}
+        target = arguments[0] if arguments else options.get("tensor")
+        if isinstance(target, nn.Parameter) and getattr(function, "__name__", "") in _INITIALISERS:
+            return target
+        return function(*arguments, **options)
+
+
+def restored(build: Callable[[], nn.Module], architecture: Architecture, tensors: Tensors) -> nn.Module:
+    """Build a network, and turn it into the backbone that `architecture` and `tensors` describe."""
+    with _Uninitialised():  # Loading is strict, so every parameter is overwritten.
+        network = build()
     remove_layers(network, architecture.removed)
     if architecture.layer_norm_eps:
         for module in network.modules():

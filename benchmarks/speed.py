@@ -36,6 +36,8 @@ import rlle
 from rlle.core.heads import Heads
 from rlle.data.opening import open_source
 from rlle.finetuning.plan import make_plan
+from rlle.finetuning.sources import TrainingSources
+from rlle.finetuning.task import load_task
 from rlle.finetuning.training.backbone import BackboneTrainer
 from rlle.finetuning.training.objective import Objective
 from rlle.finetuning.training.schedule import Schedule, steps_for
@@ -335,7 +337,8 @@ def joint_step(bench: Bench) -> Iterator[Row]:
     def our_step(precision: str) -> Callable[[], object]:
         settings = FinetuneSettings(backbone=RESNET_18, mode="joint", device="cpu", precision=precision)
         classifier, schedule = rlle.load(bench.clothing_model()).train(), Schedule(1000, [1000], 32, 100, 0)
-        plan = make_plan(settings, choose_compute(settings), list(open_source(bench.data / "clothing/train")), "")
+        sources = TrainingSources(open_source(bench.data / "clothing/train"), None, [])
+        plan = make_plan(settings, load_task(settings, sources), choose_compute(settings))
         run = BackboneTrainer(classifier, Objective("fs-rlle", 1e-3), schedule, plan)
         return lambda: run.step(0, pixels, labels[:32])
 

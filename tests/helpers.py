@@ -22,13 +22,19 @@ from safetensors.torch import save_file
 from torch import nn
 from torchvision.models.resnet import BasicBlock
 
+from rlle.checkpoints.checkpoint import Checkpoint
 from rlle.checkpoints.storage import load_checkpoint
 from rlle.cli.main import app, main
+from rlle.core.heads import Heads
+from rlle.core.kinds import Kind
 from rlle.core.verdicts import find_thresholds
 from rlle.data.items import ArrayItem
 from rlle.finetuning.plan import make_plan
+from rlle.finetuning.sources import Listed
+from rlle.finetuning.task import Task
+from rlle.models.building import load_headless
 from rlle.runtime.device import choose_compute
-from rlle.settings import FinetuneSettings, Targets
+from rlle.settings import BackboneSettings, FinetuneSettings, Targets
 
 TINY = "timm:test_resnet"
 SIDE = 32
@@ -190,11 +196,13 @@ def ok(*words, **options):
     return run(*words, "--debug", expect=0, **options)
 
 
-def plan_of(**options):
-    """Resolve settings of `finetune` on a CPU, for two made-up classes."""
-    settings = FinetuneSettings(backbone="mlp", device="cpu", **options)
-    images = [ArrayItem("", label, np.zeros((8, 8), np.uint8)) for label in "ab"]
-    return make_plan(settings, choose_compute(settings), images, "")
+def plan_of(images=2, backbone="mlp", **options):
+    """Resolve settings of `finetune` on a CPU, for made-up images of two classes and an untrained network."""
+    settings = FinetuneSettings(backbone=backbone, device="cpu", **options)
+    items = [ArrayItem("", "ab"[number % 2], np.zeros((8, 8), np.uint8)) for number in range(images)]
+    headless = load_headless(BackboneSettings(backbone="mlp", image_size=8), from_scratch=True)
+    network = Checkpoint.uncalibrated(headless.with_heads(Heads(headless.features, 0, 1), []))
+    return make_plan(settings, Task(Listed(items, []), ("a", "b"), Kind.CLASSIFIER, network), choose_compute(settings))
 
 
 def decide(prediction, calibration, **targets):

@@ -6,12 +6,9 @@ from helpers import plan_of
 import rlle
 from rlle.checkpoints.head_settings import HeadTraining
 from rlle.core.heads import heads_from
-from rlle.data.items import FileItem
-from rlle.finetuning.plan import make_plan
 from rlle.finetuning.training.objective import Objective
 from rlle.finetuning.training.schedule import PoolSizes, Schedule, head_rate, head_schedule, settings_for_teaching
 from rlle.finetuning.training.tabular import TabularTrainer, fit_heads
-from rlle.runtime.device import choose_compute
 from rlle.settings import DEFAULT_BACKBONE, FinetuneSettings
 
 
@@ -108,9 +105,7 @@ def test_few_steps_get_a_higher_rate_only_by_default_and_on_small_features(optio
 
 def test_the_default_backbone_takes_few_generated_repulsion_images_unless_told_otherwise():
     def limit(images, **options):
-        settings = FinetuneSettings(**{"backbone": DEFAULT_BACKBONE, "device": "cpu", **options})
-        items = [FileItem("", label) for label in "ab"] * (images // 2)
-        return make_plan(settings, choose_compute(settings), items, "").repulsion_images
+        return plan_of(images, **{"backbone": DEFAULT_BACKBONE, **options}).repulsion_images
 
     assert [limit(700), limit(4800), limit(48_000)] == [32, 200, 1000]
     assert limit(700, repulsion_images=1000) == limit(700, backbone="resnet18") == limit(700, repulsion="dtd") == 1000
@@ -125,4 +120,15 @@ def test_teaching_condenses_a_long_default_run_once_and_keeps_the_users_steps():
     default = plan_of().head_settings
     assert schedule(default, HeadTraining(4690, 0.001)) == pytest.approx((1000, 0.00469, 64))
     assert schedule(default, HeadTraining(1000, 0.00469)) == pytest.approx((1000, 0.00469, 64))
-    assert schedule(plan_of(head_lr=0.001).head_settings, HeadTraining(4690, 0.001)) == (4690, 0.001, 32)
+    assert schedule(plan_of(head_steps=3000).head_settings, HeadTraining(4690, 0.001)) == (4690, 0.001, 32)
+
+
+@pytest.mark.parametrize("mode", ["heads", "joint", "scratch"])
+def test_typing_a_settings_default_changes_nothing(mode):
+    fields = FinetuneSettings.model_fields
+    defaults = {name: field.default for name, field in fields.items() if name not in ("backbone", "device", "mode")}
+    plan = plan_of(mode=mode)
+    assert plan_of(mode=mode, **defaults) == plan
+    # So too for those that the help gives in words.
+    shown = {"head_steps": 750, "heads": 10, "method": "fs-rlle"} | ({} if mode == "heads" else {"holdout": 0.15})
+    assert plan_of(mode=mode, **shown) == plan

@@ -14,8 +14,8 @@ import rlle
 from rlle.checkpoints.storage import load_checkpoint
 from rlle.data.items import FileItem, item_of
 from rlle.finetuning import patches
-from rlle.finetuning.filling import Listed
 from rlle.finetuning.one_class import with_one_class
+from rlle.finetuning.sources import Listed
 from rlle.inference.extractor import Extractor
 from rlle.settings import FinetuneSettings
 

@@ -13,6 +13,7 @@ from rlle.checkpoints.packing import StoredTable, pack
 from rlle.checkpoints.table import ImageTable, Role
 from rlle.checkpoints.tensors import bytes_of
 from rlle.core.calibration import Calibration
+from rlle.core.kinds import Kind
 from rlle.core.landmarks import Landmarks
 from rlle.core.patch_bank import PatchBank
 from rlle.core.prediction import Predictor, check_novelty, plain_novelty
@@ -69,7 +70,7 @@ class Checkpoint:
 
     def with_novelty(self, novelty: Novelty) -> "Checkpoint":
         """Base the verdicts on another score, with the same calibration images."""
-        check_novelty(novelty, self.classifier.heads.count, len(self.classifier.classes))
+        check_novelty(novelty, self.classifier.heads.count, self.kind)
         if novelty == "local" and self.bank is None:
             raise InputError("--novelty local needs a bank of patches. Make one with `rlle finetune --novelty local`.")
         if novelty == "fused" and self.landmarks is None:
@@ -102,6 +103,15 @@ class Checkpoint:
         if self.file:
             return self.file.id
         return model_id(self._description, {name: bytes_of(tensor) for name, tensor in self.tensors.items()})
+
+    @property
+    def kind(self) -> Kind:
+        return Kind.of(len(self.classifier.classes), keeps_layer=self.keeps_layer)
+
+    @property
+    def sees_patches(self) -> bool:
+        """Whether its novelty compares an image's patches with its bank, which also gives heat maps."""
+        return self.novelty == "local"
 
     @property
     def has_examples(self) -> bool:

@@ -5,9 +5,12 @@ from typing import Literal, NamedTuple
 
 from rlle.models.origin import Record
 from rlle.settings import (
+    DEFAULT_HEAD_LR,
     HEAD_BATCH_SIZES,
     LEAST_REPULSION_WEIGHT,
+    LONG_HEAD_STEPS,
     QUICK_HEAD_STEPS,
+    USUAL_HOLDOUT,
     FinetuneSettings,
     Method,
     Mode,
@@ -73,18 +76,19 @@ class HeadSettings(Record):
 def head_settings_for(settings: FinetuneSettings, *, method: Method, heads: int, mode: Mode) -> HeadSettings:
     """Gather the heads' settings from what the user asked of `finetune`, and what was decided for them."""
     exact_epochs = settings.epochs if mode == "heads" else None
-    quick = not exact_epochs and settings.model_fields_set.isdisjoint({"head_steps", "head_lr"})
+    has_usual_rate = settings.head_lr == DEFAULT_HEAD_LR
+    steps = settings.head_steps or (QUICK_HEAD_STEPS if has_usual_rate and not exact_epochs else LONG_HEAD_STEPS)
     batch_size = settings.head_batch_size
     return HeadSettings(
         method=method,
         heads=heads,
         seed=settings.seed,
-        holdout=settings.holdout,
+        holdout=settings.holdout or USUAL_HOLDOUT,
         epochs=exact_epochs or settings.head_epochs,
-        steps=QUICK_HEAD_STEPS if quick else settings.head_steps,
+        steps=steps,
         exact_epochs=exact_epochs is not None,
         learning_rate=settings.head_lr,
-        quick=quick,
+        quick=has_usual_rate and steps == QUICK_HEAD_STEPS and not exact_epochs,
         batch_sizes=(batch_size, batch_size) if batch_size else HEAD_BATCH_SIZES,
         weight_decay=settings.weight_decay,
         repulsion_space=settings.repulsion_space,

@@ -12,6 +12,7 @@ from pydantic import Field, JsonValue, ValidationError
 from safetensors import SafetensorError
 
 from rlle.checkpoints.head_settings import HeadSettings, HeadTraining
+from rlle.core.kinds import Kind
 from rlle.data.images.preprocessing import Preprocessing
 from rlle.errors import InputError, first_line
 from rlle.models.origin import Origin, Record
@@ -120,6 +121,10 @@ class Metadata(Record):
     bank: BankRecord | None = None
     checksum: str | None = None
     """The SHA-256 of the tensors. Files from before format 3 have none."""
+
+    @property
+    def kind(self) -> Kind:
+        return Kind.of(len(self.classes), keeps_layer=self.keeps_layer)
 
     def to_json(self) -> str:
         # Not pydantic's encoder, which refuses the names of folders that are not valid UTF-8.

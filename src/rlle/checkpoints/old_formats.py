@@ -119,7 +119,6 @@ def with_head_settings(metadata: Metadata) -> TrainingRecord | None:
 
 
 def _head_settings(record: TrainingRecord, metadata: Metadata) -> HeadSettings:
-    defaults = FinetuneSettings()
     values: dict[str, Any] = {name: record.settings.get(name) for name in _HEAD_SETTINGS}
     if record.settings.get("mode") == "heads":
         values["epochs"] = record.settings.get("epochs")
@@ -127,8 +126,9 @@ def _head_settings(record: TrainingRecord, metadata: Metadata) -> HeadSettings:
     if metadata.format < Manifest.FORMAT:
         if values["repulsion_weight"] == 1 / record.images:
             del values["repulsion_weight"]
-        if (values["head_steps"], values["head_lr"]) == (defaults.head_steps, defaults.head_lr):
+        if (values["head_steps"], values["head_lr"]) == (3000, 0.001):
             del values["head_steps"], values["head_lr"]
     settings = FinetuneSettings.checked(values)
     heads = metadata.members[0].heads
-    return head_settings_for(settings, method="map" if heads == 1 else settings.method, heads=heads, mode="heads")
+    method = "map" if heads == 1 else settings.method or "fs-rlle"
+    return head_settings_for(settings, method=method, heads=heads, mode="heads")

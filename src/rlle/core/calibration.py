@@ -55,6 +55,10 @@ class Calibration:
     def __len__(self) -> int:
         return len(self.predicted)
 
+    @property
+    def is_labelled(self) -> bool:
+        return self.nonconformity is not None
+
     @cached_property
     def scaling(self) -> Scaling | None:
         if self.evidence is None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rlle.core.heads import Heads
+from rlle.core.kinds import Kind
 from rlle.core.landmarks import Landmarks
 from rlle.core.novelty import FUSIONS, Scaling, evidence_of, geometry
 from rlle.core.patch_bank import PatchBank
@@ -23,9 +24,9 @@ def plain_novelty(heads: int) -> Novelty:
     return "epistemic" if heads > 1 else "total"
 
 
-def check_novelty(novelty: Novelty, heads: int, classes: int) -> None:
-    """Refuse a `novelty` that would be the same for all images, with this many `heads` and `classes`."""
-    if novelty not in FUSIONS and classes == 1:
+def check_novelty(novelty: Novelty, heads: int, kind: Kind) -> None:
+    """Refuse a `novelty` that would be the same for all images, for this `kind` of model with this many `heads`."""
+    if novelty not in FUSIONS and not kind.tells_classes_apart:
         raise InputError(f"--novelty {novelty} needs several classes: with one, it is always 0. Use local or fused.")
     if novelty == "epistemic" and heads == 1:
         raise InputError(
@@ -45,6 +46,10 @@ class Prediction:
 
     def __len__(self) -> int:
         return len(self.novelty)
+
+    @property
+    def tells_classes_apart(self) -> bool:
+        return Kind.of(self.log_probs.shape[1]).tells_classes_apart
 
     @property
     def labels(self) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rlle.core.calibration import Calibration, conformal_quantile, images_for_coverage, temper
+from rlle.core.kinds import Kind
 from rlle.core.prediction import Prediction
 from rlle.core.risk import images_for_error, lowest_safe_score
 from rlle.errors import InputError
@@ -75,7 +76,7 @@ class Thresholds:
 
 def find_thresholds(calibration: Calibration, classes: int, targets: Targets) -> Thresholds:
     """Label sets are split conformal (Sadinle et al., 2019), with one quantile for all classes or one for each."""
-    if classes == 1 and targets.max_error:
+    if targets.max_error and not Kind.of(classes).tells_classes_apart:
         raise InputError(
             "--max-error bounds wrong labels, and a model of one class has none. To pass fewer images, raise "
             "--false-alarm."

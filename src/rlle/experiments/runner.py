@@ -17,10 +17,10 @@ from rlle.data.sources.base import Source
 from rlle.experiments.images import ImageSets
 from rlle.experiments.recipe import Document, repulsion_of
 from rlle.experiments.trained import TrainedNetwork
-from rlle.finetuning.filling import TrainingSources
 from rlle.finetuning.pipeline import Finetuned, finetune_model
 from rlle.finetuning.recalibrating import offer_images, recalibrate
 from rlle.finetuning.recipes import merge_settings
+from rlle.finetuning.sources import TrainingSources
 from rlle.inference.extractor import Extractor
 from rlle.inference.scorer import Scorer
 from rlle.reports.documents import write_json
@@ -120,7 +120,11 @@ class Runner:
 
     def _path(self, kind: str, name: str, inputs: Document, suffix: str) -> Path:
         # A recipe names only what differs from the defaults, so those and the code are part of the key too.
-        made_by = rlle.__version__, code_digest(("**/*.py",), ("timm", "torch", "torchvision", "transformers")), FinetuneSettings().model_dump_json()
+        made_by = (
+            rlle.__version__,
+            code_digest(("**/*.py",), ("timm", "torch", "torchvision", "transformers")),
+            FinetuneSettings().model_dump_json(),
+        )
         key = digest_of(json.dumps(inputs, sort_keys=True), *made_by).hex()[:12]
         return self._folder / kind / f"{slug(name)[:100]}-{key}{suffix}"
 

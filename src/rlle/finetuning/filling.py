@@ -1,8 +1,7 @@
 """How `finetune` fills the table of images: it reads each source, and decides which images calibrate."""
 
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from rlle.checkpoints.checkpoint import Checkpoint
 from rlle.checkpoints.old_formats import group_apart
@@ -11,15 +10,14 @@ from rlle.core.calibration import images_for_false_alarm
 from rlle.data.groups import groups_where_named
 from rlle.data.items import Item
 from rlle.data.labels import canonical, class_counts, class_indices, without_labels
-from rlle.data.listing import listed
 from rlle.data.reading import Images
 from rlle.data.repulsion import Sampler, SamplerInputs
-from rlle.data.sources.base import Source
 from rlle.errors import InputError, listing
 from rlle.finetuning.data_checks import warn_of_contradictions, warn_of_relabelling, warn_of_thin_classes
 from rlle.finetuning.grouping import find_groups, given_groups
 from rlle.finetuning.plan import Plan
 from rlle.finetuning.rows import rows_for, strata_of
+from rlle.finetuning.sources import Listed, TrainingSources, in_fixed_order
 from rlle.finetuning.splits import hold_out, indispensable_groups
 from rlle.finetuning.start import keep_classes
 from rlle.models.ensemble import Classifier
@@ -34,46 +32,8 @@ _FEW_SHARED = 0.3
 Read = Callable[[Sequence[Item], str], Images]
 
 
-@dataclass(frozen=True)
-class Listed:
-    training: list[Item]
-    calibration: list[Item]
-
-
-@dataclass(frozen=True)
-class TrainingSources:
-    training: Source
-    calibration: Source | None
-    """None calibrates on the training images, held out or out of fold."""
-    repulsion: Sequence[Callable[[], Sampler]]
-    """Calling one downloads what it needs."""
-    unknown: Source | None = None
-
-    def listed(self, *, unlabelled: bool) -> Listed:
-        training = listed(in_fixed_order(self.training), labelled=not unlabelled)
-        if not training:
-            raise InputError(f"No images in {self.training.name}.")
-        if self.calibration is None:
-            return Listed(training, [])
-        return Listed(training, listed(in_fixed_order(self.calibration), class_counts(training)))
-
-
-def in_fixed_order(source: Source) -> Source:
-    """Put a label table's images in the order of a folder's, so that the order of its rows can't change the model."""
-
-    def ordered(part: Source) -> Iterator[Item]:
-        items = list(part)
-        if part.report and part.report.is_label_table:
-            items.sort(key=lambda item: (item.path.split(os.sep), item.label or ""))  # noqa: PTH206
-        return iter(items)
-
-    return replace(source, items=(item for part in source.parts or [source] for item in ordered(part)))
-
-
-def fill_table(
-    plan: Plan, start: Checkpoint, sources: TrainingSources, items: Listed, read: Read, *, out_of_fold: bool
-) -> ImageTable:
-    """Read every source. With `out_of_fold` the training images calibrate; else some are held out, or `--val` is."""
+def fill_table(plan: Plan, start: Checkpoint, sources: TrainingSources, items: Listed, read: Read) -> ImageTable:
+    """Read every source. The training images calibrate out of fold, or some are held out, or `--val` is."""
     classifier = start.classifier
     name = sources.training.name
     val = sources.calibration
@@ -109,7 +69,7 @@ def fill_table(
     if val:
         held_out = _grouped(rows_for(given, Role.HELD_OUT), groups, earlier)
         held_out = _apart_from_training(held_out, samples, val.name, groups_are_named=bool(plan.groups))
-    elif out_of_fold:
+    elif plan.out_of_fold:
         samples = cross_fitted(samples, classifier.classes)
     else:
         samples = with_holdout(samples, classifier.classes, plan.holdout, plan.seed, earlier)

@@ -90,7 +90,7 @@ def fit_and_calibrate(
 
     model = _recorded(replace(model, landmarks=landmarks), table, settings, trained.training if trained else None)
     model = model.with_table(with_less_repulsion(table.after_training(LearntBy.HEADS)))
-    was_labelled = model.calibration is None or model.calibration.nonconformity is not None
+    was_labelled = model.calibration is None or model.calibration.is_labelled
     labels = labels_of(calibrating, classes) if was_labelled else None
     if model.bank:
         strangeness = strangeness_of_rows(unseen)
@@ -130,7 +130,7 @@ def with_less_repulsion(table: ImageTable) -> ImageTable:
 def _training_samples(model: Checkpoint, table: ImageTable) -> list[Row]:
     """A model that keeps its pretrained layer trains without labels, even where `calibrate` gave an image one."""
     samples = table.training_samples
-    return [replace(row, label=None) for row in samples] if model.keeps_layer else samples
+    return samples if model.kind.learns_labels else [replace(row, label=None) for row in samples]
 
 
 def _calibration_folds(table: ImageTable, model: Checkpoint, settings: HeadSettings) -> dict[bytes, int]:
@@ -155,7 +155,7 @@ def _train(
     """Return the folds' heads, and all the training that the model's heads have had by now."""
     classifier = model.classifier
     pool = Pool.of(table, settings)
-    labels = None if model.keeps_layer else labels_of(pool.training, classifier.classes)
+    labels = labels_of(pool.training, classifier.classes) if model.kind.learns_labels else None
     earlier = model.training.head_training if model.training else None
     know_the_folds = any(row.learnt_by == LearntBy.HEADS and row.group in folds for row in table)
     trained = train_heads(classifier.heads, pool, labels, settings, device, {} if know_the_folds else folds)

@@ -70,7 +70,7 @@ def compare_with(table: ImageTable, given: Iterable[Row], model: Checkpoint) -> 
     corrected = 0
     for new in given:
         old = table.get(new.digest)
-        if model.keeps_layer:
+        if not model.kind.learns_labels:
             new = replace(new, label=None)
         if old is None or old.role == Role.REPULSION:
             rows.append(new)
@@ -94,9 +94,9 @@ def with_lesson(table: ImageTable, lesson: Lesson, model: Checkpoint, *, holdout
             calibrating,
         )
     table = table.put(lesson.rows)
-    if model.calibration is not None and model.calibration.nonconformity is not None:
+    if model.calibration is not None and model.calibration.is_labelled:
         table = _calibrating_taught_classes(table, lesson, holdout if holds_out else None, seed)
-    if model.keeps_layer:
+    if not model.kind.learns_labels:
         return table
     # Neither an idle row, nor a held-out one whose class has nothing else, would teach the model its label.
     learnt = {row.label for row in table.training_samples}
@@ -108,7 +108,7 @@ def with_lesson(table: ImageTable, lesson: Lesson, model: Checkpoint, *, holdout
 
 def classes_after(table: ImageTable, model: Checkpoint) -> list[str]:
     """The model's classes keep their places, and new ones follow."""
-    if model.keeps_layer:
+    if not model.kind.learns_labels:
         return model.classifier.classes
     learnt = {row.label for row in table.training_samples if row.label}
     before = {canonical(name): name for name in model.classifier.classes}

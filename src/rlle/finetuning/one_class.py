@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from rlle.checkpoints.metadata import read_metadata
+from rlle.core.kinds import Kind
 from rlle.data.labels import class_counts, class_name_of, seem_to_have_classes, with_label
-from rlle.finetuning.filling import Listed
+from rlle.finetuning.sources import Listed
 from rlle.runtime.events import log
 from rlle.settings import FinetuneSettings, model_path
 
@@ -37,5 +38,5 @@ def _is_one_class(items: Listed, settings: FinetuneSettings) -> bool:
     if settings.backbone:
         return True
     earlier = read_metadata(model_path(settings.model))
-    can_label_them = earlier.keeps_layer or earlier.members[0].heads == 1
-    return len(earlier.classes) == 1 or not (settings.model or can_label_them)
+    can_label_them = earlier.kind is Kind.KEPT or earlier.members[0].heads == 1
+    return earlier.kind is Kind.ONE_CLASS or not (settings.model or can_label_them)

@@ -6,7 +6,7 @@ An image is never compared with the patches of its own group, so a training imag
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import compress, islice
 
 import numpy as np
@@ -45,13 +45,6 @@ _TITLE = "Patches"
 _CHANGED = "Some images changed while rlle was reading them. Run it again."
 
 
-@dataclass(frozen=True)
-class Banked:
-    bank: PatchBank
-    table: ImageTable
-    """Every row that calibrates has its strangeness."""
-
-
 def patch_layer_of(classifier: Classifier, compute: Compute) -> PatchLayer:
     """Return the layer to take patches from, or refuse a backbone that has none.
 
@@ -88,32 +81,33 @@ def keeping_patches(extractor: Extractor, training: Sequence[Item]) -> Read:
     return read
 
 
-def with_new_bank(model: Checkpoint, table: ImageTable, extractor: Extractor, seed: int) -> Banked:
-    """Draw a bank from the table's training images.
+def with_new_bank(model: Checkpoint, table: ImageTable, extractor: Extractor) -> tuple[Checkpoint, ImageTable]:
+    """Draw a bank from the table's training images, and give every row that calibrates its strangeness.
 
     Args:
-        model: It gives the classes.
+        model: It gives the classes and the seed.
         table: Its images must be at hand.
         extractor: That of the model's final backbone.
-        seed: Decides the draw.
     """
+    assert model.training and model.training.head_settings
+    seed = model.training.head_settings.seed
     classes = model.classifier.classes
     layer = patch_layer_of(model.classifier, extractor.compute)
     extractor = extractor.tapping(PatchTap(layer))
-    count = 1 if model.keeps_layer or len(classes) > MOST_SECTIONS else len(classes)
+    count = len(classes) if model.kind.learns_labels and len(classes) <= MOST_SECTIONS else 1
     sample = _sample(table.having(*TRAINS), seed)
     vectors = _patches_of(sample, extractor)
     bank = draw_bank(layer, _training_patches(sample, vectors, classes, count), count, seed)
     measure = _Measure(bank, table, extractor.compute)
     table = table.put(measure.with_progress(sample, vectors))
     others = [row for row in table.having(*CALIBRATES, Role.UNKNOWN) if row.strangeness is None]
-    return Banked(bank, table.put(_measured(others, extractor, measure)))
+    return replace(model, bank=bank), table.put(_measured(others, extractor, measure))
 
 
 def with_grown_bank(
     old: Checkpoint, table: ImageTable, lesson: Sequence[Row], classes: Sequence[str], extractor: Extractor
-) -> Banked:
-    """Bring a bank up to date with a lesson. Patches follow their images' labels, and the new images add some.
+) -> tuple[PatchBank | None, ImageTable]:
+    """Bring the bank, if there is one, up to date. Patches follow their images' labels, and the new images add some.
 
     The earlier images keep their strangeness. More patches can only have lowered it, which errs towards fewer alarms.
 
@@ -124,7 +118,9 @@ def with_grown_bank(
         classes: The classes after the lesson.
         extractor: That of the model's backbone.
     """
-    assert old.bank and old.training and old.training.head_settings
+    if old.bank is None:
+        return None, table
+    assert old.training and old.training.head_settings
     seed = old.training.head_settings.seed
     extractor = extractor.tapping(PatchTap(old.bank.layer))
     by_class = old.bank.section_count == len(old.classifier.classes)
@@ -146,7 +142,7 @@ def with_grown_bank(
     table = table.put(_measured(present, extractor, measure))
     # Such a row is a corrected training image whose file is gone, of a model that was too large to measure them all.
     unmeasured = (row for row in table.having(*CALIBRATES) if row.strangeness is None)
-    return Banked(bank, table.put(replace(row, role=Role.TRAINING) for row in unmeasured))
+    return bank, table.put(replace(row, role=Role.TRAINING) for row in unmeasured)
 
 
 class _Measure:

@@ -21,7 +21,7 @@ from rlle.errors import InputError, listing
 from rlle.finetuning.filling import cross_fitted, one_row_each, with_holdout, with_repulsion
 from rlle.finetuning.fit import fingerprint_of
 from rlle.finetuning.grouping import find_groups
-from rlle.finetuning.plan import LARGEST_HOLDOUT
+from rlle.finetuning.plan import holdout_range
 from rlle.finetuning.rows import as_features, rows_for
 from rlle.inference.extractor import Extractor
 from rlle.inference.features import Features
@@ -108,7 +108,7 @@ def _listed_training(checkpoint: Checkpoint, places: Places) -> list[Item]:
     """For formats 1 and 2, which list no images: whatever the training source now holds of the model's classes."""
     record = training_record(checkpoint, places.model)
     items = [item for text in places.train or record.sources for item in _find_source(text, "train", places)]
-    if checkpoint.keeps_layer:
+    if not checkpoint.kind.learns_labels:
         items = without_labels(items)
     else:
         classes = set(map(canonical, checkpoint.classifier.classes))
@@ -187,8 +187,7 @@ def _table_from_sources(checkpoint: Checkpoint, places: Places, extractor: Extra
     elif not record.backbone_saw_images and settings.method != "sub-ensemble":
         samples = cross_fitted(samples, classes)
     else:
-        is_default = settings.holdout == FinetuneSettings().holdout
-        shares = (settings.holdout, LARGEST_HOLDOUT if is_default else settings.holdout)
+        shares = holdout_range(settings.holdout)
         samples = with_holdout(samples, classes, shares, settings.seed, ImageTable())
         if fingerprint_of([row for row in samples if row.role == Role.TRAINING]) != record.fingerprint:
             raise InputError(

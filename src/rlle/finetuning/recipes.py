@@ -40,12 +40,13 @@ def merge_settings(recipe: PathLike | None, options: Mapping[str, Any]) -> Finet
             "--model or --weights."
         )
     scratch_only = {name for name, option in settings.options().items() if option.modes == ("scratch",)}
-    needless = scratch_only & settings.model_fields_set
+    needless = scratch_only & settings.changed
     if settings.mode != "scratch" and needless:
         raise InputError(f"{flag_of(min(needless))} goes with --mode scratch. Add that, or leave it out.")
+    _check_training(settings)
     if settings.backbone:
         return settings
-    described = backbone_only & settings.model_fields_set
+    described = backbone_only & settings.changed
     is_new = not settings.model and (described or not model_path(None).exists())
     needless = described & {"weights", "classes"} if is_new else described
     if needless:
@@ -53,6 +54,19 @@ def merge_settings(recipe: PathLike | None, options: Mapping[str, Any]) -> Finet
     if is_new and settings.unlabelled:
         raise InputError("--unlabelled keeps a classifier's own classes. Name one with --backbone or --model.")
     return settings.model_copy(update={"backbone": DEFAULT_BACKBONE}) if is_new else settings
+
+
+def _check_training(settings: FinetuneSettings) -> None:
+    """Refuse flags that contradict each other, whatever the images and the network are."""
+    if settings.members > 1 and settings.mode == "heads":
+        raise InputError("--members needs --mode joint or scratch: frozen members would all have the same backbone.")
+    is_joint = settings.mode == "joint" or (settings.mode == "auto" and settings.members > 1)
+    if settings.precision == "int8" and (is_joint or settings.mode == "scratch"):
+        raise InputError(
+            "A backbone can't train in int8. Leave out --precision, and then run `rlle calibrate --precision int8`."
+        )
+    if is_joint and settings.method == "sub-ensemble":
+        raise InputError("--method sub-ensemble needs a frozen backbone. Use --mode heads or scratch.")
 
 
 def find_recipe(recipe: PathLike) -> Path:

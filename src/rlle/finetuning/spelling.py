@@ -31,7 +31,7 @@ def spelt_as_in(items: Sequence[Item], checkpoint: Checkpoint, *, exact: bool) -
     if changed:
         log.warning("Reading the label %s.", listing(changed))
     new = sorted({meant for meant in spelling.values() if meant and meant not in classes})
-    if new and checkpoint.keeps_layer and checkpoint.training:
+    if new and not checkpoint.kind.learns_labels and checkpoint.training:
         raise InputError(
             f"This model keeps its pretrained layer, so it can't learn {listing(new)}. Train new heads on labelled "
             "images with `rlle finetune`, or teach only examples of unknowns."

@@ -50,7 +50,7 @@ def teach_model(scorer: Scorer, items: Sequence[Item], places: Places, groups: s
         raise InputError(f"{places.model} is a deep ensemble, which can't be taught. Run `rlle finetune` again.")
     if groups:
         require_some_group(items, groups)
-    if old.keeps_layer and any(item.label for item in items):
+    if not old.kind.learns_labels and any(item.label for item in items):
         log.warning("This model keeps its pretrained layer, so labelled images count as known, whatever their class.")
 
     # 1. Find what the lesson adds to the model's table.
@@ -65,14 +65,10 @@ def teach_model(scorer: Scorer, items: Sequence[Item], places: Places, groups: s
     # 2. Add it.
     table = with_lesson(table, lesson, old, holdout=settings.holdout, seed=settings.seed).with_new_heads()
     classes = classes_after(table, old)
-    if not old.keeps_layer:
+    if old.kind.learns_labels:
         warn_of_thin_classes(Counter(row.label for row in table.training_samples if row.label))
 
-    bank = None
-    if old.bank:
-        banked = with_grown_bank(old, table, lesson.rows, classes, scorer.extractor)
-        bank = banked.bank
-        table = banked.table
+    bank, table = with_grown_bank(old, table, lesson.rows, classes, scorer.extractor)
 
     # 3. Fit new heads. The old ones know images that calibrate, and labels that have since been corrected.
     novelty = _novelty(old, table)
@@ -91,7 +87,7 @@ def teach_model(scorer: Scorer, items: Sequence[Item], places: Places, groups: s
     settings = settings_for_teaching(settings, record.head_training, len(table.training_samples))
     taught = {row.digest for row in lesson.rows}
     trial = [row for row in table.having(*FITTED) if row.digest in taught]
-    if bank:
+    if model.bank:  # An image whose file is gone could not be compared with the bank.
         trial = [row for row in trial if row.strangeness is not None]
     return Taught(lesson, before, fit_and_calibrate(model, table, settings, scorer.compute.device, trial=trial))
 

@@ -108,7 +108,7 @@ def heat_of(
         distances: Those of their patches to its bank, [images, rows, columns, sections].
         sizes: The pictures' widths and heights.
     """
-    if checkpoint.novelty != "local":
+    if not checkpoint.sees_patches:
         return [None] * len(sizes)
     scaling = checkpoint.calibration.scaling if checkpoint.calibration else None
     assert distances is not None and prediction.patches and scaling and scaling.patches
@@ -119,6 +119,6 @@ def heat_of(
 
 def _meaningless_parts(checkpoint: Checkpoint) -> set[str]:
     heads = checkpoint.classifier.heads
-    if heads.classes == 1:
+    if not checkpoint.kind.tells_classes_apart:
         return {"disagreement", "boundary"}
     return {"disagreement"} if heads.count == 1 else set()

@@ -6,6 +6,7 @@ import os
 from rlle.checkpoints.checkpoint import Checkpoint
 from rlle.checkpoints.table import CALIBRATES
 from rlle.core.calibration import images_for_coverage, images_for_false_alarm
+from rlle.core.kinds import Kind
 from rlle.core.verdicts import Thresholds, find_thresholds
 from rlle.errors import InputError, listing
 from rlle.runtime.events import log
@@ -69,8 +70,9 @@ def warn_of_precision(checkpoint: Checkpoint, precision: str) -> None:
 def warn_of_limits(checkpoint: Checkpoint, targets: Targets) -> None:
     """Say which of the promised fields this model can't deliver."""
     if (thresholds := thresholds_of(checkpoint, targets)) is None:
-        state = "heads are not trained" if checkpoint.keeps_layer else "verdicts are not calibrated"
-        command = "finetune" if checkpoint.keeps_layer else "calibrate"
+        is_attached = checkpoint.kind is Kind.KEPT
+        state = "heads are not trained" if is_attached else "verdicts are not calibrated"
+        command = "finetune" if is_attached else "calibrate"
         log.warning(
             "This model's %s, so p_value, label_set and verdict are null. "
             "Run `rlle %s --model FILE --data FOLDER` to mend that.",
@@ -81,7 +83,7 @@ def warn_of_limits(checkpoint: Checkpoint, targets: Targets) -> None:
     calibration, limits = thresholds.calibration, thresholds.nonconformity
     if lack := short_of_false_alarm(len(calibration), targets.false_alarm):
         log.warning("No image can be unknown: %s", lack)
-    if len(checkpoint.classifier.classes) == 1:  # Its label sets and its errors mean nothing.
+    if not checkpoint.kind.tells_classes_apart:
         return
     if limits is not None and (lack := _short_of_coverage(len(calibration), targets.coverage)):
         log.warning("Every label set holds every class: %s", lack)

@@ -163,7 +163,7 @@ class Scorer:
             features: What `Scorer.features` returned, or some of its rows.
         """
         parts = novelty_parts(self.checkpoint, self.predict(features))
-        if self.checkpoint.novelty != "local":
+        if not self.checkpoint.sees_patches:
             return [Explanation(each) for each in parts]
         again = [explanation for pairs in self.explained(features.items) for _, explanation in pairs]
         return [Explanation(each, fresh.heat if fresh else None) for each, fresh in zip(parts, again, strict=True)]

@@ -47,7 +47,7 @@ class HeadlessBackbone:
     def up_to_last_layer(self) -> tuple["HeadlessBackbone", tuple[Tensor, Tensor]]:
         """Return all that comes before the classifier's last layer, and that layer; or explain why there is none."""
         if self.head is None:
-            name, own = self.origin.requested, " --weights FILE" if self.origin.loaded.startswith("file:") else ""
+            name, own = self.origin.requested, " --weights FILE" if self.origin.is_users_own else ""
             raise InputError(
                 f"Heads can't keep the predictions of {name}: {self.obstacle}. Train new ones on labelled images "
                 f"with `rlle finetune --backbone {name}{own} --data FOLDER`. If the images are all of one class, add "

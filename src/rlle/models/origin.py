@@ -53,3 +53,8 @@ class Origin(Record):
     loaded: str
     """The weights that were really loaded, after any fallback."""
     architecture: Architecture
+
+    @property
+    def is_users_own(self) -> bool:
+        """The weights came from `--weights`, so rlle does not know what they trained on."""
+        return self.loaded.startswith("file:")

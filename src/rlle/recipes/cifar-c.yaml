@@ -81,7 +81,7 @@ presets:
     tasks:
       CIFAR-10: {corrupted: generated, corruption_images: 150}
       CIFAR-100: null
-    finetune: {head_lr: 0.001}
+    finetune: {head_steps: 3000, head_lr: 0.001}
     networks:
       scratch: {backbone: resnet10-slim, epochs: 10, lr_drops: null}
     notes:

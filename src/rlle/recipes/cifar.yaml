@@ -109,7 +109,7 @@ presets:
       CIFAR-10: {ood: [objects, scenes], near: cifar100-test}
       CIFAR-100: null
     networks:
-      scratch: {backbone: resnet10-slim, epochs: 10, lr_drops: null, head_lr: 0.001}
+      scratch: {backbone: resnet10-slim, epochs: 10, lr_drops: null, head_steps: 3000, head_lr: 0.001}
       pretrained ResNet: {backbone: resnet18.a1_in1k, image_size: 128, mode: heads, epochs: null}
       pretrained ViT: null
     notes:

@@ -20,7 +20,7 @@ tasks:
     clear: mnist-test
     ambiguous: ambiguous-test
     ood: [fashion-mnist, emnist-letters, omniglot]
-finetune: {holdout: 0.1, head_batch_size: 32, head_lr: 0.001, repulsion_images: 60000}
+finetune: {holdout: 0.1, head_batch_size: 32, head_steps: 3000, head_lr: 0.001, repulsion_images: 60000}
 networks:
   scratch: {backbone: resnet18, mode: scratch, image_size: 28, epochs: 50, augment: none}
 methods:

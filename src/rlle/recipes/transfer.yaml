@@ -17,7 +17,7 @@ data:
 tasks:
   Food-101: {train: food-train, test: food-test, ood: &ood [svhn, places365, imagenet-o, country211, tiny-imagenet]}
   Stanford Cars: {train: cars-train, test: cars-test, ood: *ood}
-finetune: {mode: joint, epochs: 10, holdout: 0.1, head_batch_size: 32, head_lr: 0.001, backbone_lr: 0.00001, augment: crop-flip}
+finetune: {mode: joint, epochs: 10, holdout: 0.1, head_batch_size: 32, head_steps: 3000, head_lr: 0.001, backbone_lr: 0.00001, augment: crop-flip}
 networks:
   ResNet-18: {backbone: torchvision:resnet18.IMAGENET1K_V1}
   ResNet-50: {backbone: torchvision:resnet50.IMAGENET1K_V2}

@@ -160,7 +160,7 @@ def _outcomes(images: ScoredImages, classes: Sequence[str], rows: list[int], ite
     unknown = images.unknown
     outcomes = _Outcomes(None, None if ok is None else ok[rows], None if unknown is None else unknown[rows])
     given = [canonical(item.label) for item in items if item.label is not None]
-    if not given or len(classes) == 1:
+    if not given or not images.prediction.tells_classes_apart:
         return outcomes
     predicted = [canonical(classes[index]) for index in images.prediction.labels[rows].tolist()]
     correct = [label == truth for label, truth in zip(predicted, given, strict=True)]

@@ -29,14 +29,9 @@ _CALIBRATION_SLACK = 3
 _UNCERTAINTIES = ("epistemic", "total")
 
 
-def measurable(known: ScoredImages, classes: Sequence[str]) -> ScoredImages:
-    """A model of one class is always right, so drop the labels and label sets that would say so.
-
-    Args:
-        known: Images of the model's classes.
-        classes: Those classes.
-    """
-    if len(classes) > 1:
+def measurable(known: ScoredImages) -> ScoredImages:
+    """A model of one class is always right, so drop from the `known` images the labels and sets that would say so."""
+    if known.prediction.tells_classes_apart:
         return known
     return replace(known, labels=None, decisions=replace(known.decisions, label_sets=None))
 
@@ -64,8 +59,9 @@ def calibration_section(result: Calibrated, targets: Targets, trained_on: int | 
         find_thresholds(calibration, len(classes), targets).nonconformity,
     )
     ok, ok_error = ~alarms, None
-    labels = result.labels if len(classes) > 1 else None
-    outcomes = calibration.outcomes if len(classes) > 1 else None
+    can_be_wrong = result.checkpoint.kind.tells_classes_apart
+    labels = result.labels if can_be_wrong else None
+    outcomes = calibration.outcomes if can_be_wrong else None
     if outcomes and limits is not None and calibration.nonconformity is not None:
         ok, correct = ok & outcomes.have_one_label(limits), calibration.predicted == outcomes.labels
         ok_error, covered = _share(~correct[ok]), correct | (calibration.nonconformity <= limits[outcomes.labels])
@@ -145,16 +141,16 @@ def ambiguous_section(
 ) -> schema.Ambiguous:
     """Ambiguous images are in-distribution: aleatoric uncertainty should rise on them, and the OOD scores not."""
     clear, unclear = (each.prediction.uncertainty.aleatoric for each in (known, ambiguous))
+    auroc = metrics.detection_metrics(clear, unclear)["auroc"] if known.prediction.tells_classes_apart else None
     return {
         **_image_set(ambiguous),
-        "aleatoric_auroc": None if _has_one_class(known) else metrics.detection_metrics(clear, unclear)["auroc"],
+        "aleatoric_auroc": auroc,
         "ood": {name: {"scores": _detection(ambiguous, images)} for name, images in ood.items()},
     }
 
 
 def shift_cell(shifted: ScoredImages) -> schema.Shift:
-    if _has_one_class(shifted):
-        shifted = replace(shifted, labels=None)
+    shifted = measurable(shifted)
     figures: dict[str, Any] = {**_classification(shifted), "unknown": _share(shifted.unknown)}
     return {key: figures[key] for key in get_args(schema.ShiftFigure)}
 
@@ -259,15 +255,11 @@ def _detection(known: ScoredImages, ood: ScoredImages) -> dict[str, schema.Detec
         intervals = {"auroc": auroc_interval(ours, theirs)}
         return cast(schema.Detection, {**metrics.detection_metrics(ours, theirs), "intervals": intervals})
 
-    meaningless = _UNCERTAINTIES if _has_one_class(known) else ()
+    meaningless = () if known.prediction.tells_classes_apart else _UNCERTAINTIES
     return {
         name: None if name in meaningless else section(scores, ood.scores[name])
         for name, scores in known.scores.items()
     }
-
-
-def _has_one_class(images: ScoredImages) -> bool:
-    return images.prediction.log_probs.shape[1] == 1
 
 
 def _intervals(known: ScoredImages) -> dict[schema.Estimate, schema.Interval | None]:

@@ -13,6 +13,7 @@ from typing import Any, Literal, TextIO
 
 from rich.cells import cell_len, set_cell_size
 
+from rlle.core.kinds import Kind
 from rlle.inference.rows import Score
 
 Format = Literal["jsonl", "csv", "table"]
@@ -87,7 +88,7 @@ def table_writer(stream: TextIO, layout: Layout) -> RowWriter:
     narrow = layout.width is not None and layout.width < _WIDE_TERMINAL
     titles: tuple[str, ...]
     titles = ("confidence", "p_value") if narrow else ("confidence", "aleatoric", "epistemic", "p_value")
-    if len(layout.classes) == 1:  # It is always sure of its label.
+    if not Kind.of(len(layout.classes)).tells_classes_apart:
         titles = ("novelty", "p_value")
     longest = max(cell_len(printable(name)) for name in layout.classes)
     label_width = max(5, min(_WIDEST_NARROW_LABEL if narrow else _WIDEST_LABEL, longest))

@@ -55,7 +55,7 @@ def comparison_section(old: Checkpoint, taught: Taught) -> schema.Comparisons:
     lesson = {row.digest for row in taught.lesson.rows}
     earlier_rows = [row for row in rows if row.digest not in lesson]
     lesson_rows = [row for row in rows if row.digest in lesson]
-    if taught.fitted and len(taught.fitted.calibrated.checkpoint.classifier.classes) == 1:  # Its label is never wrong.
+    if taught.fitted and not taught.fitted.calibrated.checkpoint.kind.tells_classes_apart:
         earlier_rows = []
         lesson_rows = [row for row in lesson_rows if row.role == Role.UNKNOWN]
     return {
@@ -74,7 +74,7 @@ def unchanged_calibration_section(model: Checkpoint, targets: Targets) -> schema
     accuracy = None
     ok_error = None
     limits = find_thresholds(calibration, len(model.classifier.classes), targets).nonconformity
-    if outcomes and limits is not None and len(model.classifier.classes) > 1:
+    if outcomes and limits is not None and model.kind.tells_classes_apart:
         correct = calibration.predicted == outcomes.labels
         ok &= outcomes.have_one_label(limits)
         accuracy = correct.double().mean().item()

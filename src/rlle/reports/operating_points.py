@@ -53,7 +53,7 @@ class Choices:
 
         reachable = {rate for rate in FALSE_ALARMS if images_for_false_alarm(rate) <= len(calibration)}
         false_alarm = thresholds("false_alarm", reachable | {targets.false_alarm})
-        if classes == 1 or calibration.outcomes is None:
+        if not checkpoint.kind.tells_classes_apart or calibration.outcomes is None:
             return cls(false_alarm, None)
         in_use = {targets.max_error} if targets.max_error else set()
         return cls(false_alarm, thresholds("max_error", {*MAX_ERRORS, *in_use}))

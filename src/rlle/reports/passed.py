@@ -35,7 +35,7 @@ def passed_by_class(known: ScoredImages, classes: Sequence[str]) -> schema.Passe
     """
     ok = known.ok
     predicted = known.prediction.labels
-    truth = predicted if len(classes) == 1 else known.labels
+    truth = known.labels if known.prediction.tells_classes_apart else predicted
     if ok is None or truth is None:
         return {"passed": None, "passed_high": None}
     rows = {name: _passed(predicted[truth == at], ok[truth == at], classes) for at, name in enumerate(classes)}

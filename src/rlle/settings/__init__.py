@@ -30,12 +30,15 @@ DEFAULT_MODEL = "rlle.safetensors"
 DEFAULT_CHECKPOINT = f"$RLLE_MODEL, else {DEFAULT_MODEL}"
 DEFAULT_BACKBONE = "dinov2-small"
 DEFAULT_HEADS = 10
+DEFAULT_METHOD: Method = "fs-rlle"
+DEFAULT_HEAD_LR = 1e-3
 DEFAULT_FALSE_ALARM, DEFAULT_COVERAGE = 0.05, 0.95
 
 # Defaults that depend on the mode, or on another setting.
 CORRUPTION_IMAGES = 100
 HEAD_BATCH_SIZES = (32, 256)
-QUICK_HEAD_STEPS = 750
+QUICK_HEAD_STEPS, LONG_HEAD_STEPS = 750, 3000
+USUAL_HOLDOUT = 0.15
 BACKBONE_EPOCHS = {"joint": 3, "scratch": 50}
 STEP_BATCH_SIZE = {"joint": 32, "scratch": 128}
 BACKBONE_LR = {"joint": 1e-5, "sgd": 0.1, "adam": 1e-3}
@@ -51,6 +54,7 @@ _OUTPUT = _INPUT | Trait.UNRECORDED
 
 # What several declarations have in common.
 _NOVELTY = "The score that decides which images are unknown. local also sees one strange patch."
+_HEADS = "How many heads the ensemble has."
 _NETWORKS = "Such as resnet18, vit_b_16, resnet50.a1_in1k, torchvision:convnext_tiny or hf:microsoft/resnet-50."
 _report = partial(setting, None, "Save the JSON report to this file instead of printing it.", "FILE", traits=_OUTPUT)
 _checkpoint = partial(setting, None, "Where to save the checkpoint.", "FILE", traits=_OUTPUT, shown=DEFAULT_CHECKPOINT)
@@ -230,7 +234,6 @@ class _NetworkSettings(Settings):
     mean: fields.Means | None = _preprocessing("Subtract this from pixels on the scale 0 to 1.", "R,G,B")
     std: fields.Deviations | None = _preprocessing("Divide pixels by this after subtracting --mean.", "R,G,B")
     bit_depth: fields.BitDepth | None = _bit_depth()
-    heads: fields.HeadCount = setting(DEFAULT_HEADS, "How many heads the ensemble has.", "N")
     seed: fields.Seed = setting(0, "The random seed. The same seed gives the same model.", "N", traits=Trait.SET_BY_RUN)
     output: Text | None = _checkpoint()
 
@@ -242,6 +245,7 @@ class BackboneSettings(_NetworkSettings):
 
 
 class AttachSettings(BackboneSettings):
+    heads: fields.HeadCount = setting(DEFAULT_HEADS, _HEADS, "N")
     data: fields.Sources = setting((), "Labelled images, to show the classifier's accuracy on. Repeatable.", "SRC")
 
 
@@ -250,16 +254,8 @@ class TrainingSettings(Settings):
 
     members: fields.MemberCount = setting(1, "Train a deep ensemble of this many networks.", "N", TRAINING)
     new_heads: bool = setting(False, "Start new heads even if the model knows the classes.", panel=TRAINING)
-    head_epochs: Count = setting(10, "Train the heads for at least this many epochs.", "N", TRAINING)
-    head_steps: Count = setting(
-        3000,
-        "Train the heads for at least this many steps.",
-        "N",
-        TRAINING,
-        shown=f"{QUICK_HEAD_STEPS}; 3000 with --head-lr",
-    )
     head_lr: fields.Positive = setting(
-        1e-3, "The learning rate of the heads.", "RATE", TRAINING, shown="0.001; up to 0.004 without --head-steps"
+        DEFAULT_HEAD_LR, "The learning rate of the heads. The defaults raise it for small features.", "RATE", TRAINING
     )
     weight_decay: fields.NonNegative = setting(0.01, "The weight decay of AdamW.", "X", TRAINING)
     repulsion_space: RepulsionSpace = setting(
@@ -292,12 +288,12 @@ class FinetuneSettings(TrainingSettings, RuntimeSettings, _NetworkSettings):
     )
     unknown: fields.Sources = _unknown(panel=IMAGES, traits=_INPUT)
     val: Text | None = setting(None, "Other images of the same classes, to calibrate on.", "SRC", IMAGES, _INPUT)
-    holdout: fields.Share = setting(
-        0.15,
+    holdout: fields.Share | None = setting(
+        None,
         "Calibrate on this share of --data, and train on the rest.",
         "SHARE",
         IMAGES,
-        shown="all, out of fold, on a frozen backbone; else 0.15",
+        shown=f"all, out of fold, on a frozen backbone; else {USUAL_HOLDOUT}",
     )
     groups: str | None = _groups(panel=IMAGES)
     unlabelled: bool = setting(False, "Ignore the labels, and keep the model's own predictions.", panel=IMAGES)
@@ -318,11 +314,12 @@ class FinetuneSettings(TrainingSettings, RuntimeSettings, _NetworkSettings):
         shown="{joint}; up to {heads} in heads mode".format(**REPULSION_IMAGES),
         methods=("fs-rlle",),
     )
-    method: Method = setting(
-        "fs-rlle",
+    method: Method | None = setting(
+        None,
         "How the heads are kept apart. fs-rlle repels their outputs, rlle their weights, and lle nothing. "
         "sub-ensemble gives each its own batches. map trains one head.",
         panel=TRAINING,
+        shown=f"{DEFAULT_METHOD}; map with --members",
     )
     mode: Literal["auto", Mode] = setting(
         "auto",
@@ -337,6 +334,15 @@ class FinetuneSettings(TrainingSettings, RuntimeSettings, _NetworkSettings):
         TRAINING,
         Trait.TRAINS_BACKBONE,
         "{joint} in joint mode, {scratch} from scratch".format(**BACKBONE_EPOCHS),
+    )
+    heads: fields.HeadCount | None = setting(None, _HEADS, "N", shown=f"{DEFAULT_HEADS}, or as --model has; 1 a member")
+    head_epochs: Count = setting(10, "Train the heads for at least this many epochs.", "N", TRAINING)
+    head_steps: Count | None = setting(
+        None,
+        "Train the heads for at least this many steps.",
+        "N",
+        TRAINING,
+        shown=f"{QUICK_HEAD_STEPS}; {LONG_HEAD_STEPS} with another --head-lr",
     )
     head_batch_size: Count | None = setting(
         None, "Training images in each step of the heads.", "N", TRAINING, shown="{} to {}".format(*HEAD_BATCH_SIZES)

@@ -141,6 +141,11 @@ class Settings(BaseModel):
             name = key if origin else flag_of(key)
             raise InputError(f"{prefix}{name} can't be {problem['input']!r:.80}: {reason}.") from None
 
+    @property
+    def changed(self) -> set[str]:
+        """The names of the settings that differ from their defaults. One that was only typed out does not count."""
+        return {name for name, field in type(self).model_fields.items() if getattr(self, name) != field.default}
+
     @classmethod
     def options(cls) -> dict[str, Option]:
         fields = cls.model_fields.items()

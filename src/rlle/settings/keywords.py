@@ -136,17 +136,15 @@ class AttachOptions(TypedDict, total=False):
     mean: str | float | Sequence[float] | None
     std: str | float | Sequence[float] | None
     bit_depth: int | None
-    heads: int | None
     seed: int | None
     output: PathLike | None
+    heads: int | None
     data: PathLike | Sequence[PathLike] | None
 
 
 class FinetuneOptions(AttachOptions, RuntimeOptions, ModelOptions, total=False):
     members: int | None
     new_heads: bool | None
-    head_epochs: int | None
-    head_steps: int | None
     head_lr: float | None
     weight_decay: float | None
     repulsion_space: Literal["probabilities", "logits"] | None
@@ -166,6 +164,8 @@ class FinetuneOptions(AttachOptions, RuntimeOptions, ModelOptions, total=False):
     method: Literal["fs-rlle", "rlle", "lle", "map", "sub-ensemble"] | None
     mode: Literal["auto", "heads", "joint", "scratch"] | None
     epochs: int | None
+    head_epochs: int | None
+    head_steps: int | None
     head_batch_size: int | None
     backbone_lr: float | None
     repulsion_weight: float | str | None

@@ -5,14 +5,15 @@ from typing import Unpack
 
 from rlle.checkpoints.checkpoint import Checkpoint
 from rlle.checkpoints.storage import save_checkpoint
+from rlle.core.kinds import Kind
 from rlle.data.labels import class_counts, class_indices, with_label
 from rlle.data.listing import listed
 from rlle.data.opening import open_source
 from rlle.data.sources.base import Source
 from rlle.errors import InputError
-from rlle.finetuning.filling import in_fixed_order
 from rlle.finetuning.grouping import given_groups, groups_by_digest
 from rlle.finetuning.recalibrating import CalibrationSet, offer_images, recalibrate
+from rlle.finetuning.sources import in_fixed_order
 from rlle.inference.limits import is_training_source, short_of_false_alarm, warn_of_limits
 from rlle.inference.scorer import Scorer
 from rlle.reports.documents import describe_unreadable, header, write_json
@@ -67,7 +68,7 @@ def calibrate(data: PathLike, **options: Unpack[CalibrateOptions]) -> CalibrateR
 
 def _choose_images(source: Source, scorer: Scorer, settings: CalibrateSettings) -> CalibrationSet:
     items = listed(in_fixed_order(source), scorer.classes, labelled=not settings.unlabelled)
-    if len(scorer.classes) == 1 and not class_counts(items):
+    if scorer.checkpoint.kind is Kind.ONE_CLASS and not class_counts(items):
         items = with_label(items, scorer.classes[0])
     labelled = class_indices(items, scorer.classes, source.name) is not None
     _require_enough(len(items), source.name, settings)
@@ -115,12 +116,12 @@ def _warn_of_unknown_groups(model: Checkpoint) -> None:
 
 
 def _warn_of_doubts(model: Checkpoint, source: str, *, labelled: bool) -> None:
-    if model.training is None and model.keeps_layer:
+    if model.training is None and model.kind is Kind.KEPT:
         log.warning("This model's heads are not trained, so it will miss many unknowns. Use `rlle finetune` instead.")
     if is_training_source(model, source):
         log.warning(
             "The model was trained on %s. If these are its training images, expect more false alarms than stated.",
             source,
         )
-    if not labelled and model.calibration is not None and model.calibration.nonconformity is not None:
+    if not labelled and model.calibration is not None and model.calibration.is_labelled:
         log.warning("%s has no labels, so from now on label_set is null and no verdict is ambiguous.", source)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Unpack
 
+from rlle.core.kinds import Kind
 from rlle.data.corruptions import SEVERITIES
 from rlle.data.corruptions.sets import CorruptedSets, made_from, read_published
 from rlle.data.items import Item
@@ -61,7 +62,7 @@ def evaluate(
     earlier = EarlierModel(settings) if settings.against else None
 
     items = _of_known_classes(source, scorer)
-    if items[0].label is None and len(scorer.classes) > 1:
+    if items[0].label is None and checkpoint.kind.tells_classes_apart:
         log.warning("%s has no labels, so accuracy and the like are null.", source.name)
     train_items = _of_known_classes(train, scorer) if train else []
     ood_items = {name: listed(each, labelled=False) for name, each in ood_sources.items()}
@@ -89,7 +90,7 @@ def evaluate(
         return scorer.score_set(scorer.features(images, name, title), name, fitted)
 
     tested = scorer.score_set(features, source.name, fitted)
-    known = evaluation.measurable(tested, scorer.classes)
+    known = evaluation.measurable(tested)
     unknown = {name: scored(ood_items[name], each.name, name) for name, each in ood_sources.items()}
     unclear = scored(ambiguous_items, ambiguous.name, "Ambiguous images") if ambiguous else None
     shift = _under_corruption(corrupted, scorer) if corrupted else None
@@ -171,7 +172,7 @@ def _of_known_classes(source: Source, scorer: Scorer) -> list[Item]:
     if not (items := listed(source, scorer.classes)):
         raise InputError(f"No images in {source.name}.")
     others = sorted(class_counts(items).keys() - map(canonical, scorer.classes))
-    if others and len(scorer.classes) == 1:
+    if others and scorer.checkpoint.kind is Kind.ONE_CLASS:
         raise InputError(
             f"The model knows only {scorer.classes[0]}, and {source.name} holds {listing(others)}. Give --data images "
             f"of {scorer.classes[0]} alone, and the others as --ood."

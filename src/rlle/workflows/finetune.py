@@ -7,10 +7,10 @@ from rlle.checkpoints.metadata import read_metadata
 from rlle.data.opening import open_source, open_sources
 from rlle.data.repulsion import DEFAULT_REPULSION, open_repulsion
 from rlle.errors import InputError
-from rlle.finetuning.filling import TrainingSources
 from rlle.finetuning.pipeline import finetune_model
 from rlle.finetuning.plan import DEFAULT_DATA
 from rlle.finetuning.recipes import merge_settings
+from rlle.finetuning.sources import TrainingSources
 from rlle.inference.limits import warn_of_limits
 from rlle.reports.documents import describe_targets, describe_unreadable, header, write_json
 from rlle.reports.evaluation import calibration_section
@@ -75,7 +75,7 @@ def _sparing_own_model(settings: FinetuneSettings) -> FinetuneSettings:
         return settings
     record = metadata.training
     if record is None:
-        is_own = metadata.members[0].loaded.startswith("file:")
+        is_own = metadata.members[0].is_users_own
     else:
         is_own = record.data_set != "digits" or bool(record.taught or record.corrected or record.unknown)
     if not is_own:

@@ -28,13 +28,13 @@ def select(*sources: PathLike, n: int, **options: Unpack[SelectOptions]) -> list
     pool, scorer = open_sources(sources), Scorer.from_settings(settings)
     scorer.warn_of_limits()
     checkpoint = scorer.checkpoint
-    has_one_class = len(scorer.classes) == 1
-    if checkpoint.classifier.heads.count == 1 and not has_one_class:
+    by_disagreement = checkpoint.kind.tells_classes_apart
+    if checkpoint.classifier.heads.count == 1 and by_disagreement:
         raise InputError("This model has one head, so it has no epistemic uncertainty. Finetune it with --heads 10.")
     distinct = scorer.features(listed(pool, labelled=False), pool.name, "Images").without_repeats()
 
     prediction = scorer.predict(distinct)
-    worth = prediction.novelty if has_one_class else prediction.uncertainty.epistemic
+    worth = prediction.uncertainty.epistemic if by_disagreement else prediction.novelty
     anchors = checkpoint.landmarks.anchors if checkpoint.landmarks else None
     rows = most_informative(worth, distinct.values, settings.n, anchors)
     if len(rows) < settings.n:

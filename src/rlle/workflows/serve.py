@@ -19,7 +19,7 @@ def serve(**options: Unpack[ServeOptions]) -> None:
     """
     settings = ServeSettings.checked(options)
     require_single_process("serve")
-    if "keep_limit" in settings.model_fields_set and not settings.keep:
+    if "keep_limit" in settings.changed and not settings.keep:
         log.warning("Ignoring --keep-limit, which has no effect without --keep.")
     try:
         import python_multipart  # noqa: F401  # Starlette would miss it only at the first form.

@@ -14,8 +14,8 @@ from rlle.data.listing import listed
 from rlle.data.opening import open_sources
 from rlle.data.sources.base import Source
 from rlle.errors import InputError
-from rlle.finetuning.filling import in_fixed_order
 from rlle.finetuning.recall import Places
+from rlle.finetuning.sources import in_fixed_order
 from rlle.finetuning.spelling import spelt_as_in
 from rlle.finetuning.teaching import teach_model
 from rlle.inference.limits import warn_of_limits, warn_of_precision

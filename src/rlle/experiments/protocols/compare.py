@@ -131,7 +131,7 @@ class _Table:
         chosen = {}
         for name, method in self.recipe.methods.items():
             settings = merge_settings(None, self.shared | method)
-            is_open = settings.method == "fs-rlle" and settings.repulsion_weight is None
+            is_open = settings.method in (None, "fs-rlle") and settings.repulsion_weight is None
             if self.recipe.weight_rule and is_open and self._can_train(method):
                 chosen[name] = self._choose_weight(self.recipe.weight_rule, name, method)
         return chosen

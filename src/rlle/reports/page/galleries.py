@@ -75,7 +75,7 @@ class Galleries:
                 self._thumbnails(known, _highest(known.prediction.novelty)[:_SHOWN]),
             )
         )
-        if len(self.classes) > 1:
+        if known.prediction.tells_classes_apart:
             # An image that is unknown is unsure of everything, and would crowd out those between two classes.
             familiar = None if known.unknown is None else ~known.unknown
             rows = _highest(known.prediction.uncertainty.aleatoric, familiar)[:_SHOWN]
@@ -126,7 +126,9 @@ class Galleries:
                 picture = Image.fromarray(self.preprocessing.crop(item.open(self.preprocessing.decoding())))
             except UnreadableImageError:  # It has gone since it was scored.
                 continue
-            log_probs, best = images.decisions.log_probs[row].topk(guesses if len(self.classes) > 1 else 0)
+            log_probs, best = images.decisions.log_probs[row].topk(
+                guesses if images.prediction.tells_classes_apart else 0
+            )
             names = [self.classes[index] for index in best.tolist()]
             found.append(
                 Thumbnail(

@@ -3,6 +3,7 @@
 from rich.console import RenderableType
 from rich.filesize import decimal
 
+from rlle.core.kinds import Kind
 from rlle.errors import listing
 from rlle.reports import schema
 from rlle.reports.summaries.layout import facts_grid, percent
@@ -22,7 +23,7 @@ def model_summary(model: schema.ModelInfo) -> RenderableType:
     if calibration:
         kind = "labelled" if calibration["labelled"] else "unlabelled"
         calibrated = f"{calibration['images']:,} {kind} images"
-        if len(model["classes"]) > 1:
+        if _kind(model).tells_classes_apart:
             calibrated += f", temperature {calibration['temperature']:.2f}"
     return facts_grid(
         [
@@ -72,6 +73,10 @@ def export_summary(report: schema.ExportReport) -> RenderableType:
     )
 
 
+def _kind(model: schema.ModelInfo) -> Kind:
+    return Kind.of(len(model["classes"]), keeps_layer=model["keeps_layer"])
+
+
 def _framing_fact(report: schema.CalibrateReport) -> list[tuple[str, str]]:
     share = report.get("share_seen")
     if not isinstance(share, float):  # `calibrate` does not measure it.
@@ -99,7 +104,7 @@ def _model_facts(model: schema.ModelInfo) -> list[tuple[str, str]]:
     backbone, training = model["backbone"], model["training"]
     asked = "" if backbone["loaded"].endswith(backbone["requested"]) else f" (for {backbone['requested']})"
     asked += f", revision {backbone['revision']}" if backbone["revision"] else ""
-    kept = "; labels come from the pretrained layer" if model["keeps_layer"] else ""
+    kept = "; labels come from the pretrained layer" if _kind(model) is Kind.KEPT else ""
     facts = [
         ("Backbone", backbone["loaded"] + asked + (f", {model['members']} members" if model["members"] > 1 else "")),
         ("Classes", f"{len(model['classes']):,}: {listing(model['classes'], 10)}"),
@@ -107,7 +112,7 @@ def _model_facts(model: schema.ModelInfo) -> list[tuple[str, str]]:
     if not training:
         return [*facts, ("Heads", f"{model['heads']}, not trained by rlle{kept}")]
     settings = training["settings"]
-    heads_matter = len(model["classes"]) > 1
+    heads_matter = _kind(model).tells_classes_apart
     if heads_matter:
         facts.append(("Heads", f"{model['heads']}, by {settings['method']} in {settings['mode']} mode{kept}"))
     facts.append(("Trained on", f"{training['images']:,} images from {training['data']}"))

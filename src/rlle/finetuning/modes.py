@@ -1,17 +1,16 @@
-"""The two modes that train a backbone: joint, and from scratch. Both end with its new features in the table."""
+"""One function for each `--mode`. Those that train a backbone end with its new features in the table."""
 
 import copy
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 
-from rlle.checkpoints.checkpoint import Checkpoint
 from rlle.checkpoints.head_settings import HeadTraining
 from rlle.checkpoints.packing import features_fit, is_findable
 from rlle.checkpoints.table import ImageTable, LearntBy, Role, Row
@@ -21,6 +20,7 @@ from rlle.core.prediction import Predictor
 from rlle.data.items import digest_of
 from rlle.errors import RlleError
 from rlle.finetuning.fit import landmark_sample, with_less_repulsion
+from rlle.finetuning.leaks import Ready
 from rlle.finetuning.plan import Plan
 from rlle.finetuning.pool import Pool, train_heads
 from rlle.finetuning.rows import features_of, labels_of
@@ -38,7 +38,7 @@ from rlle.models.ensemble import Classifier
 from rlle.models.graft import example_images
 from rlle.models.members import join_members
 from rlle.runtime.events import log
-from rlle.settings import FinetuneSettings
+from rlle.settings import FinetuneSettings, Mode
 from rlle.settings.fields import Trait
 
 _LARGE_DROP = 0.1
@@ -51,13 +51,38 @@ class TrainedNetwork:
     head_training: HeadTraining | None
     seconds: dict[str, float]
     """By stage."""
+    heads_are_final: bool = True
+    """They trained with the backbone."""
 
 
-def train_network(plan: Plan, start: Checkpoint, table: ImageTable) -> TrainedNetwork:
-    """Train the backbone and the heads of each member, and join the members."""
+def _frozen(plan: Plan, ready: Ready) -> TrainedNetwork:
+    """Leave the network as it is. Its heads are fitted together with those of the calibration's folds."""
+    earlier = ready.model.training
+    head_training = earlier.head_training if earlier else None
+    return TrainedNetwork(ready.model.classifier, ready.table, head_training, {}, heads_are_final=False)
+
+
+def _joint(plan: Plan, ready: Ready) -> TrainedNetwork:
+    trainer = _MemberTrainer(plan, ready)
+    return _each_member(plan, ready, trainer, trainer.jointly)
+
+
+def _scratch(plan: Plan, ready: Ready) -> TrainedNetwork:
+    trainer = _MemberTrainer(plan, ready)
+    return _each_member(plan, ready, trainer, trainer.from_scratch)
+
+
+MODES: dict[Mode, Callable[[Plan, Ready], TrainedNetwork]] = {"heads": _frozen, "joint": _joint, "scratch": _scratch}
+
+
+def _each_member(
+    plan: Plan, ready: Ready, trainer: "_MemberTrainer", train: Callable[[Classifier, int], None]
+) -> TrainedNetwork:
+    """`train` takes a member and its number. The members are then joined."""
     if not plan.resume:
         set_aside_snapshots(plan.output)
-    trainer = _MemberTrainer(plan, start, table)
+    start = ready.model
+    table = ready.table
     is_ensemble = plan.members > 1
     # Only a single network's features are wanted again: a deep ensemble can't be taught or continued.
     with temporary_cache() if is_ensemble else nullcontext():
@@ -66,7 +91,7 @@ def train_network(plan: Plan, start: Checkpoint, table: ImageTable) -> TrainedNe
             if is_ensemble:
                 log.info("Member %d of %d.", index + 1, plan.members)
             member = copy.deepcopy(start.classifier) if is_ensemble else start.classifier
-            trainer.train(member, index)
+            train(member, index)
             members.append(member)
         classifier = join_members(members)
         kept = table.without(table.having(Role.REPULSION)) if is_ensemble else with_less_repulsion(table)
@@ -77,26 +102,22 @@ def train_network(plan: Plan, start: Checkpoint, table: ImageTable) -> TrainedNe
 class _MemberTrainer:
     """Holds what the members share: the images, and the account of time and training."""
 
-    def __init__(self, plan: Plan, start: Checkpoint, table: ImageTable) -> None:
+    def __init__(self, plan: Plan, ready: Ready) -> None:
+        start = ready.model
         self.seconds: dict[str, float] = defaultdict(float)
         self.head_training = start.training.head_training if start.training else None
         self._plan = plan
-        self._table = table
+        self._table = ready.table
+        self._head_settings = ready.head_settings
         self._preprocessing = start.classifier.preprocessing
-        self._pool = Pool.of(table, plan.head_settings)
+        self._pool = Pool.of(ready.table, plan.head_settings)
         self._objective = self._pool.objective(plan.head_settings)
         self._labels = labels_of(self._pool.training, start.classifier.classes)
 
-    def train(self, classifier: Classifier, index: int) -> None:
-        seed = member_seed(self._plan.seed, index)
-        if self._plan.mode == "joint":
-            self._jointly(classifier, index, seed)
-        else:
-            self._from_scratch(classifier, index, seed)
-
-    def _jointly(self, classifier: Classifier, index: int, seed: int) -> None:
+    def jointly(self, classifier: Classifier, index: int) -> None:
         """Fit the heads on the frozen backbone, and then finetune both together."""
         plan = self._plan
+        seed = member_seed(plan.seed, index)
         if plan.members > 1:
             classifier.heads = _new_heads(classifier, plan.heads, seed)
         snapshots = self._snapshots(classifier, index)
@@ -110,9 +131,10 @@ class _MemberTrainer:
         held_out = _with_new_features(self._table, held_out, classifier, plan).having(Role.HELD_OUT)
         _warn_of_collapse(frozen_accuracy, _accuracy(classifier, held_out))
 
-    def _from_scratch(self, classifier: Classifier, index: int, seed: int) -> None:
+    def from_scratch(self, classifier: Classifier, index: int) -> None:
         """The paper's two stages: train the backbone with one head, and then new heads on the frozen result."""
         plan = self._plan
+        seed = member_seed(plan.seed, index)
         classifier.backbone = untrained_backbone(classifier, seed)
         classifier.heads = _new_heads(classifier, 1, seed)
         snapshots = self._snapshots(classifier, index)
@@ -130,7 +152,7 @@ class _MemberTrainer:
         self._train_heads(classifier, Pool.of(table, plan.head_settings), seed)
 
     def _train_heads(self, classifier: Classifier, pool: Pool, seed: int) -> None:
-        settings = self._plan.head_settings.model_copy(update={"seed": seed})
+        settings = self._head_settings.model_copy(update={"seed": seed})
         with self._timing("heads"):
             trained = train_heads(classifier.heads, pool, self._labels, settings, self._plan.compute.device, {})
         self.head_training = trained.training.after(self.head_training)

@@ -30,6 +30,7 @@ nav:
       - glossary.md
   - Guides:
       - finetuning.md
+      - reject.md
       - backbones.md
       - inspection.md
       - evaluation.md

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import torch
-from laplace import Laplace
 from pytorch_ood import detector
 from pytorch_ood.loss import OutlierExposureLoss
 from torch import Tensor, nn
@@ -61,6 +60,8 @@ class LaplaceTorch:
     """Its default: last layer, Kronecker factors, and the prior that maximises the marginal likelihood."""
 
     def __init__(self, head: nn.Linear, features: Tensor, labels: Tensor) -> None:
+        from laplace import Laplace  # Only the scripts that use it need it.
+
         self._posterior = Laplace(nn.Sequential(nn.Identity(), head), "classification")
         self._posterior.fit(DataLoader(TensorDataset(features, labels), batch_size=len(labels)))
         self._posterior.optimize_prior_precision(n_steps=300)

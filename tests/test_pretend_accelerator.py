@@ -7,7 +7,7 @@ from pretend import pretend_accelerator
 
 from rlle.core import prediction
 from rlle.finetuning.training import batches
-from rlle.inference import extractor
+from rlle.inference.backends import pytorch
 
 
 @pytest.mark.parametrize("kind", ["cuda", "mps"])
@@ -34,7 +34,7 @@ def test_it_finds_a_copy_that_is_not_awaited(task, model, monkeypatch):
     command = ["score", task.test, "--model", model, "--precision", "fp32"]
     with pretend_accelerator("cuda"):
         assert len(ok(*command).rows) == 36
-        monkeypatch.setattr(extractor, "copy_to_host", lambda tensor: tensor.to("cpu", non_blocking=True).clone)
+        monkeypatch.setattr(pytorch, "copy_to_host", lambda tensor: tensor.to("cpu", non_blocking=True).clone)
         assert "output is not finite" in run(*command, expect=4).err
 
 

@@ -1,11 +1,13 @@
 import numpy as np
 import pytest
+import scipy.stats
 import torch
 from helpers import plan_of
 
 import rlle
 from rlle.checkpoints.head_settings import HeadTraining
-from rlle.core.heads import heads_from
+from rlle.core.heads import Heads, heads_from
+from rlle.data.images.augmentation import softened
 from rlle.finetuning.training.objective import Objective
 from rlle.finetuning.training.schedule import PoolSizes, Schedule, head_rate, head_schedule, settings_for_teaching
 from rlle.finetuning.training.tabular import TabularTrainer, fit_heads
@@ -132,3 +134,33 @@ def test_typing_a_settings_default_changes_nothing(mode):
     # So too for those that the help gives in words.
     shown = {"head_steps": 750, "heads": 10, "method": "fs-rlle"} | ({} if mode == "heads" else {"holdout": 0.15})
     assert plan_of(mode=mode, **shown) == plan
+
+
+def test_exposure_adds_the_divergence_from_uniform_to_the_heads_mean_on_unlabelled_images():
+    heads = Heads(6, 4, 3).double()
+    logits, labels = heads(torch.randn(9, 6).double()), torch.randint(4, (5,))
+    mean = logits[5:].softmax(2).mean(1).detach().numpy()
+    expected = scipy.stats.entropy(np.full_like(mean, 0.25), mean, axis=1).mean()
+    with_it, without = (
+        Objective("fs-rlle", 0.05, exposure=each)(heads, logits, labels, examples=1) for each in (0.5, 0)
+    )
+    assert (with_it - without).item() == pytest.approx(0.5 * expected)
+
+
+def test_exposure_is_on_where_a_backbone_trains_and_zero_is_the_papers_loss():
+    def weights(**options):
+        settings = plan_of(**options).head_settings
+        return settings.exposure_weight, settings.weight_for(10_000)
+
+    assert weights(mode="joint") == (0.5, 0.05)
+    assert weights(mode="joint", exposure_weight=0) == weights(mode="heads") == weights(mode="scratch") == (0, 0.005)
+
+
+def test_only_the_chosen_images_are_softened_and_every_rank_draws_alike():
+    images = torch.randn(6, 3, 8, 8)
+    torch.manual_seed(1)
+    whole = softened(images, range(3, 5), 6)
+    assert [not each.equal(image) for each, image in zip(whole, images, strict=True)] == [0, 0, 0, 1, 1, 0]
+    assert (whole[3:5].diff().std((1, 2, 3)) < images[3:5].diff().std((1, 2, 3))).all()
+    torch.manual_seed(1)
+    assert softened(images[1::2], range(3, 5), 6, slice(1, None, 2)).equal(whole[1::2])

@@ -73,7 +73,7 @@ def test_what_one_model_lacks_is_null(task, model):
 
 
 def test_an_image_that_one_model_cannot_read_is_left_out_for_both(task, model, earlier, monkeypatch, empty_cache):
-    opened = FileItem.open
+    opened = FileItem.decoded
     sides = {"blue/000.png": rlle.load(earlier), "green/000.png": rlle.load(model)}
 
     def fails_for_one(item, decoding):
@@ -84,7 +84,7 @@ def test_an_image_that_one_model_cannot_read_is_left_out_for_both(task, model, e
 
     readable = [file for file in task.test.glob("*/*") if not str(file).endswith(tuple(sides))]
     old, new = (figures_from_rows(each, *readable) for each in (earlier, model))
-    monkeypatch.setattr(FileItem, "open", fails_for_one)
+    monkeypatch.setattr(FileItem, "decoded", fails_for_one)
     report = rlle.evaluate(task.test, model=model, against=earlier)
     assert (report["in_distribution"]["n"], report["against"]["n"], len(report["unreadable"])) == (35, 34, 2)
     assert report["change"]["accuracy"]["value"] == pytest.approx(new["accuracy"] - old["accuracy"])

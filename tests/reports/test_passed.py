@@ -58,7 +58,9 @@ def test_with_many_classes_the_zeros_are_left_out_and_gates_still_read_them():
     predicted = labels.clone()
     predicted[:3] = 7
     known = SimpleNamespace(
-        ok=torch.ones(2000, dtype=bool), labels=labels, prediction=SimpleNamespace(labels=predicted)
+        ok=torch.ones(2000, dtype=bool),
+        labels=labels,
+        prediction=SimpleNamespace(labels=predicted, tells_classes_apart=True),
     )
     section = passed_by_class(known, [f"c{number}" for number in range(200)])
     assert json.loads(json.dumps(section))["passed"]["c0"] == {"c0": 0.7, "c7": 0.3}

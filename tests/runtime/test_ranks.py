@@ -15,7 +15,7 @@ from helpers import ok, overriding, run, tensors_of
 import rlle
 from rlle.core.heads import Heads
 from rlle.core.repulsion import squared_distances
-from rlle.finetuning.training.objective import BatchShard, Objective
+from rlle.finetuning.training.objective import BatchShard, BranchObjective, Objective
 
 RUNNER = """
 import contextlib, json, os, sys
@@ -59,6 +59,7 @@ def commands(task, model, tmp_path_factory):
     reading = ["--model", model, *FP32]
     every = {
         "step": [*task.finetune, *one_step, *FP32, "-o", "step.safetensors"],
+        "branch": [*task.finetune, "--unlabelled", *one_step, "--mode", "branch", *FP32, "-o", "branch.safetensors"],
         "heads": [*task.finetune, *FP32, "-o", "heads.safetensors"],
         "scratch": ["finetune", *from_scratch, "--data", inbox, *FP32, "-o", "scratch.safetensors"],
         "score": ["score", inbox, *reading, "--batch-size", 5, "-o", "rows.jsonl"],
@@ -102,20 +103,36 @@ def test_one_step_equals_the_single_process_step(commands, together):
 
 
 @pytest.mark.slow
+def test_one_step_of_a_branch_equals_the_single_process_step(commands, together):
+    ok(*commands["branch"])
+    alone, both = map(tensors_of, ("branch.safetensors", together / "branch.safetensors"))
+    expected, actual = (
+        torch.cat([(end[name] - end[name.replace("copied.", "")]).flatten() for name in alone if "copied" in name])
+        for end in (alone, both)
+    )
+    assert (actual - expected).norm() < 0.02 * expected.norm()
+
+
+@pytest.mark.slow
 def test_from_scratch_the_ranks_leave_out_the_same_file(commands, together):
     run(*commands["scratch"], expect=3)
     alone, both = (rlle.info(path)["training"] for path in ("scratch.safetensors", together / "scratch.safetensors"))
     assert both == alone and outcome(together, "scratch", "code") == [3, 0]
 
 
-@pytest.mark.parametrize("method", ["fs-rlle", "rlle", "lle"])
+@pytest.mark.parametrize("method", ["fs-rlle", "rlle", "lle", "exposed", "branch"])
 @pytest.mark.parametrize("strange", [5, 1])
 def test_the_mean_of_the_ranks_gradients_is_the_whole_batchs(method, strange):
     """Adam's first step shows only the gradient's signs, so its size is checked here."""
 
-    heads, objective = Heads(6, 3, 4).double(), Objective(method, 0.7)
+    exposed = {
+        "exposed": Objective("fs-rlle", 0.7, exposure=0.5),
+        "branch": BranchObjective("fs-rlle", 0.7, exposure=0.5),
+    }
+    heads, objective = Heads(6, 3, 4).double(), exposed.get(method) or Objective(method, 0.7)
     features, labels = torch.randn(7 + strange, 6).double(), torch.randint(3, (7,))
-    whole = squared_distances(heads(features[7:]).softmax(2).transpose(0, 1).flatten(1)).detach()
+    repelled = heads(features[7:])[:, 1:] if method == "branch" else heads(features[7:])  # The first is the network's.
+    whole = squared_distances(repelled.softmax(2).transpose(0, 1).flatten(1)).detach()
 
     class Three:
         count = 3
@@ -123,7 +140,8 @@ def test_the_mean_of_the_ranks_gradients_is_the_whole_batchs(method, strange):
         def all_reduce(self, own):
             return whole + own - own.detach()
 
-    losses = [objective(heads, heads(features[rank::3]), labels[rank::3], BatchShard(Three(), 7)) for rank in range(3)]
+    shard = BatchShard(Three(), 7, unlabelled=strange)
+    losses = [objective(heads, heads(features[rank::3]), labels[rank::3], shard) for rank in range(3)]
     gradients = (
         torch.autograd.grad(loss, heads.weight) for loss in (sum(losses) / 3, objective(heads, heads(features), labels))
     )

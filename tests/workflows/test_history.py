@@ -12,7 +12,11 @@ from PIL import ImageEnhance
 import rlle
 from rlle.checkpoints.storage import load_checkpoint
 from rlle.checkpoints.table import CALIBRATES, TRAINS, Role
+from rlle.inference.backends import choose_backend, int8
+from rlle.inference.cache_keys import features_key
 from rlle.runtime import versions
+from rlle.runtime.device import choose_compute
+from rlle.settings import RuntimeSettings
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 MODEL = Path("rlle.safetensors")
@@ -197,8 +201,21 @@ def test_a_copy_of_a_file_trains_twice_and_calibrates_once(finetune):
     assert (report["model"]["training"]["images"], report["calibration"]["n"]) == (37, 36)
 
 
-def test_an_upgrade_of_transformers_starts_a_new_cache(monkeypatch):
-    before = versions.code_digest.__wrapped__("errors.py")
+@pytest.mark.parametrize(
+    ("library", "precision", "starts_anew"),
+    [("transformers", "fp32", True), ("nncf", "fp32", False), ("nncf", "int8", True), ("openvino", "int8", True)],
+)
+def test_an_upgrade_of_a_library_starts_a_new_cache_for_the_features_that_it_computes(
+    model, monkeypatch, request, library, precision, starts_anew
+):
+    def key():
+        versions.code_digest.cache_clear()
+        return features_key(classifier, choose_backend(classifier, compute, None).identity)
+
+    request.addfinalizer(versions.code_digest.cache_clear)
+    monkeypatch.setattr(int8, "check_backbone", lambda _: None)
+    classifier, compute = rlle.load(model), choose_compute(RuntimeSettings(precision=precision))
+    before = key()
     installed = versions.version
-    monkeypatch.setattr(versions, "version", lambda name: "99" if name == "transformers" else installed(name))
-    assert versions.code_digest.__wrapped__("errors.py") != before
+    monkeypatch.setattr(versions, "version", lambda name: "99" if name == library else installed(name))
+    assert (key() != before) == starts_anew

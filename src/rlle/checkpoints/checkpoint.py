@@ -8,7 +8,16 @@ from torch import Tensor
 
 from rlle import __version__
 from rlle.checkpoints.identity import model_id
-from rlle.checkpoints.metadata import BankRecord, CalibrationRecord, Member, Metadata, Step, TrainingRecord, damaged
+from rlle.checkpoints.metadata import (
+    FORMAT_VERSION,
+    BankRecord,
+    CalibrationRecord,
+    Member,
+    Metadata,
+    Step,
+    TrainingRecord,
+    damaged,
+)
 from rlle.checkpoints.packing import StoredTable, pack
 from rlle.checkpoints.table import ImageTable, Role
 from rlle.checkpoints.tensors import bytes_of
@@ -32,14 +41,13 @@ CALIBRATION = "calibration."
 PATCH_EVIDENCE = "calibration.patches."
 OUTCOMES = "outcomes."
 
-_FORMAT_OF_OUTCOMES = 3
-
 
 @dataclass(frozen=True)
 class LoadedFrom:
     path: Path
     id: str
     written_by: str
+    format: int
 
 
 @dataclass(frozen=True)
@@ -47,7 +55,7 @@ class Checkpoint:
     classifier: Classifier
     novelty: Novelty
     keeps_layer: bool = False
-    """Labels come from the heads' mean logits, which are the pretrained layer's."""
+    """Labels come from the network's own last layer, which is the heads' mean unless they sit on a branch."""
     landmarks: Landmarks | None = None
     calibration: Calibration | None = None
     calibration_precision: str = "fp32"
@@ -61,7 +69,8 @@ class Checkpoint:
 
     @classmethod
     def uncalibrated(cls, classifier: Classifier, *, keeps_layer: bool = False) -> "Checkpoint":
-        return cls(classifier, plain_novelty(classifier.heads.count), keeps_layer)
+        has_branch = bool(classifier.origin.architecture.branch)
+        return cls(classifier, plain_novelty(classifier.heads.count), keeps_layer or has_branch)
 
     def standing_for(self, file: LoadedFrom | None) -> "Checkpoint":
         copy = replace(self)
@@ -73,8 +82,12 @@ class Checkpoint:
         check_novelty(novelty, self.classifier.heads.count, self.kind)
         if novelty == "local" and self.bank is None:
             raise InputError("--novelty local needs a bank of patches. Make one with `rlle finetune --novelty local`.")
-        if novelty == "fused" and self.landmarks is None:
-            raise InputError("--novelty fused needs what `rlle finetune` keeps of the training images. Run that first.")
+        if novelty in ("fused", "trained") and self.landmarks is None:
+            raise InputError(
+                f"--novelty {novelty} needs what `rlle finetune` keeps of the training images. Run that first."
+            )
+        if novelty == "trained" and self.calibration and not self.calibration.has_measured("margin"):
+            raise InputError("--novelty trained needs more than this model's calibration kept. Run `rlle calibrate`.")
         if novelty == "guided" and not self.has_examples:
             raise InputError("--novelty guided needs examples of unknowns. Give some with `rlle teach --unknown SRC`.")
         calibration = self.calibration and self.calibration.by(novelty)
@@ -168,14 +181,14 @@ class Checkpoint:
             Member(
                 **dict(classifier.origin),
                 heads=heads.count,
-                features=heads.features,
+                features=heads.weight.shape[2],
                 backbone_parameters=sum(parameter.numel() for parameter in backbone.parameters()),
             )
             for backbone, heads in members_of(classifier)
         ]
         return Metadata(
             written_by=self.file.written_by if self.file else f"rlle {__version__}",
-            format=self._oldest_format,
+            format=self.file.format if self.file else FORMAT_VERSION,
             members=tuple(members),
             preprocessing=classifier.preprocessing,
             classes=tuple(classifier.classes),
@@ -196,16 +209,6 @@ class Checkpoint:
         return BankRecord(layer=layer.name, rows=layer.rows, columns=layer.columns, channels=layer.channels)
 
     @property
-    def _oldest_format(self) -> int:
-        """The oldest format that can say it all, so that older releases open whatever they can."""
-        formats = [self.classifier.origin.architecture.format, self.classifier.preprocessing.format]
-        if self.calibration is not None and self.calibration.outcomes:
-            formats.append(_FORMAT_OF_OUTCOMES)
-        if self.stored_table:
-            formats.append(self.stored_table.FORMAT)
-        return max(formats)
-
-    @property
     def _calibration_record(self) -> CalibrationRecord | None:
         if self.calibration is None:
             return None
@@ -216,6 +219,7 @@ class Checkpoint:
             precision=self.calibration_precision,
             data=self.calibration_data,
             out_of_fold=self._is_out_of_fold,
+            least_confidence=self.calibration.least_confidence,
         )
 
     @property

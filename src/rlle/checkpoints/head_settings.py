@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from rlle.models.origin import Record
 from rlle.settings import (
     DEFAULT_HEAD_LR,
+    EXPOSED_REPULSION_WEIGHT,
     HEAD_BATCH_SIZES,
     LEAST_REPULSION_WEIGHT,
     LONG_HEAD_STEPS,
@@ -55,6 +56,7 @@ class HeadSettings(Record):
     repulsion_space: RepulsionSpace
     repulsion_weight: float | Literal["1/N"] | None
     """As the user gave it."""
+    exposure_weight: NonNegative = 0.0
 
     @property
     def least_training(self) -> HeadTraining:
@@ -65,8 +67,12 @@ class HeadSettings(Record):
         """Return the repulsion's weight for this many training images."""
         if self.repulsion_weight is None:
             # 1/N is the paper's exact force, but beyond a few thousand images it no longer moves the heads.
-            return max(1 / images, LEAST_REPULSION_WEIGHT)
+            return max(1 / images, EXPOSED_REPULSION_WEIGHT if self.exposure_weight else LEAST_REPULSION_WEIGHT)
         return 1 / images if self.repulsion_weight == "1/N" else self.repulsion_weight
+
+    def unexposed(self) -> "HeadSettings":
+        """Return the settings for heads on a backbone that never met the repulsion images."""
+        return self.model_copy(update={"exposure_weight": 0.0})
 
     def with_training(self, training: HeadTraining) -> "HeadSettings":
         """Return the settings for new heads that must learn what others learnt in that much training."""
@@ -93,4 +99,5 @@ def head_settings_for(settings: FinetuneSettings, *, method: Method, heads: int,
         weight_decay=settings.weight_decay,
         repulsion_space=settings.repulsion_space,
         repulsion_weight=settings.repulsion_weight,
+        exposure_weight=settings.exposure_weight if mode in ("joint", "branch") and method == "fs-rlle" else 0.0,
     )

@@ -19,7 +19,7 @@ from rlle.models.origin import Origin, Record
 from rlle.runtime.tensor_files import open_tensors
 from rlle.settings.fields import Positive
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 METADATA_KEY = "rlle"
 MAX_HEADER_BYTES = 32 << 20
 _FLOAT32_BYTES = 4
@@ -40,6 +40,7 @@ class CalibrationRecord(Record):
     precision: str
     data: str | None = None
     out_of_fold: bool = False
+    least_confidence: float = Field(default=0.0, ge=0, le=1)
 
 
 class BankRecord(Record):

@@ -1,4 +1,4 @@
-"""What formats 1 to 3 store, in today's terms.
+"""What formats 1 to 4 store, in today's terms.
 
 Formats 1 and 2 list no images. `finetuning/recall.py` makes their table from the sources that they name.
 """
@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from rlle.checkpoints.head_settings import HeadSettings, head_settings_for
@@ -103,6 +104,15 @@ class Manifest(StoredTable):
                 learnt_by=learnt_by,
                 features=next(features) if is_stored else None,
             )
+
+
+def with_all_evidence(tensors: dict[str, Tensor], metadata: Metadata) -> dict[str, Tensor]:
+    """Before format 5, the evidence had no doubt and no margin. No novelty of those days weighs them."""
+    evidence = tensors.get("calibration.evidence")
+    if metadata.format >= 5 or evidence is None:
+        return tensors
+    widened = torch.cat([evidence[:, :4], evidence.new_zeros(len(evidence), 2), evidence[:, 4:]], dim=1)
+    return tensors | {"calibration.evidence": widened}
 
 
 def group_apart(group: bytes) -> bytes:

@@ -1,4 +1,4 @@
-"""The table of images as tensors, which is how format 4 stores it. docs/checkpoint.md lists them."""
+"""The table of images as tensors, which is how a checkpoint stores it. docs/checkpoint.md lists them."""
 
 import json
 import math
@@ -24,7 +24,6 @@ _LARGEST_EXPONENT = 14
 class StoredTable(ABC):
     """A table as a checkpoint holds it. Scoring never needs the rows, so they are unpacked only on demand."""
 
-    FORMAT: ClassVar[int]
     PREFIX: ClassVar[str]
     digests: Tensor
     roles: Tensor
@@ -62,7 +61,6 @@ class _Text(BaseModel):
 
 @dataclass(frozen=True)
 class PackedTable(StoredTable):
-    FORMAT: ClassVar[int] = 4
     PREFIX: ClassVar[str] = "table."
 
     digests: Tensor  # uint8 [images, 16]

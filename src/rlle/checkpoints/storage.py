@@ -22,8 +22,15 @@ from rlle.checkpoints.checkpoint import (
     LoadedFrom,
 )
 from rlle.checkpoints.identity import model_id
-from rlle.checkpoints.metadata import METADATA_KEY, CalibrationRecord, Metadata, damaged, open_checkpoint
-from rlle.checkpoints.old_formats import Manifest, with_head_settings
+from rlle.checkpoints.metadata import (
+    FORMAT_VERSION,
+    METADATA_KEY,
+    CalibrationRecord,
+    Metadata,
+    damaged,
+    open_checkpoint,
+)
+from rlle.checkpoints.old_formats import Manifest, with_all_evidence, with_head_settings
 from rlle.checkpoints.packing import PackedTable, StoredTable
 from rlle.checkpoints.tensors import bytes_of, checksum, serialised
 from rlle.core.calibration import Calibration, Outcomes
@@ -34,6 +41,7 @@ from rlle.core.patch_bank import PatchBank, PatchLayer
 from rlle.core.patch_novelty import PatchEvidence
 from rlle.errors import InputError, first_line
 from rlle.models.backbones import restore_backbone
+from rlle.models.branch import BranchHeads
 from rlle.models.ensemble import Classifier
 from rlle.models.members import join_members
 from rlle.models.origin import Origin
@@ -53,7 +61,7 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
 
 def checkpoint_bytes(checkpoint: Checkpoint) -> bytes:
     tensors = checkpoint.tensors
-    update = {"written_by": f"rlle {__version__}", "checksum": checksum(tensors)}
+    update = {"format": FORMAT_VERSION, "written_by": f"rlle {__version__}", "checksum": checksum(tensors)}
     return serialised(tensors, {METADATA_KEY: checkpoint.metadata.model_copy(update=update).to_json()})
 
 
@@ -71,7 +79,7 @@ def load_checkpoint(path: Path) -> Checkpoint:
     if metadata.checksum and metadata.checksum != checksum(tensors):
         raise damaged(path, "its tensors don't match their checksum")
     try:
-        checkpoint = _assembled(metadata, tensors)
+        checkpoint = _assembled(metadata, with_all_evidence(tensors, metadata))
     except InputError as error:
         raise InputError(f"Can't load the checkpoint {path}. {error}") from error
     except KeyError as error:
@@ -79,7 +87,7 @@ def load_checkpoint(path: Path) -> Checkpoint:
     except (AttributeError, IndexError, TypeError, ValueError) as error:
         raise damaged(path, first_line(error)) from error
     identity = metadata.id or model_id(metadata, {name: bytes_of(tensor) for name, tensor in tensors.items()})
-    return checkpoint.standing_for(LoadedFrom(path, identity, metadata.written_by))
+    return checkpoint.standing_for(LoadedFrom(path, identity, metadata.written_by, metadata.format))
 
 
 def _assembled(metadata: Metadata, tensors: Tensors) -> Checkpoint:
@@ -128,10 +136,12 @@ def _member(metadata: Metadata, tensors: Tensors, index: int) -> Classifier:
     if heads["weight"].shape != shape or heads["bias"].shape != shape[:2]:
         raise ValueError("its heads don't match its description")
     with torch.random.fork_rng(devices=[]):
-        network = restore_backbone(member.architecture, _under(BACKBONE.format(index), tensors))
+        own = _under(BACKBONE.format(index), tensors)
+        network = restore_backbone(member.architecture, own, metadata.preprocessing.size)
+    plain_heads = heads_from(heads["weight"].float().clone(), heads["bias"].float().clone())
     return Classifier(
         network,
-        heads_from(heads["weight"].float().clone(), heads["bias"].float().clone()),
+        BranchHeads.beside(plain_heads, heads) if member.architecture.branch else plain_heads,
         classes=metadata.classes,
         preprocessing=metadata.preprocessing,
         origin=Origin(requested=member.requested, loaded=member.loaded, architecture=member.architecture),
@@ -143,7 +153,7 @@ def _landmarks(metadata: Metadata, tensors: Tensors, heads: Heads) -> Landmarks 
     if not own and metadata.novelty not in FUSIONS:
         return None
     landmarks = _part(Landmarks, {name: tensor.float() for name, tensor in own.items()})
-    if not landmarks.fits(heads.features, heads.classes):
+    if not landmarks.fits(heads.network_layer()[0].shape[1], heads.classes):
         raise ValueError("its landmarks don't match its description")
     return landmarks
 
@@ -194,4 +204,5 @@ def _calibration(
         evidence=evidence,
         outcomes=_part(Outcomes, outcomes) if outcomes else None,
         patches=_part(PatchEvidence, _under(PATCH_EVIDENCE, tensors)) if bank else None,
+        least_confidence=record.least_confidence,
     )

@@ -1,5 +1,6 @@
 """The commands that make, change and describe a checkpoint."""
 
+import shlex
 import sys
 from typing import Annotated, Any
 
@@ -70,7 +71,8 @@ def attach(**options: Any) -> None:
     """
     model = rlle.attach(**given(options))
     show(model_summary(model))
-    say("note", f"For verdicts, train the heads: rlle finetune --model {model['path']} --data FOLDER")
+    command = f"rlle finetune --model {shlex.quote(model['path'])} --data TRAIN --val UNSEEN"
+    say("note", f"For verdicts, run `{command}`, where the network never trained on UNSEEN. No label will change.")
 
 
 @with_flags(settings.ExportSettings)

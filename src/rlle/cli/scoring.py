@@ -14,6 +14,8 @@ from rlle.cli.flags import RowFormat, RowOutput, SkipUnreadable, Sources, given,
 from rlle.cli.results import finish, finish_with_report, gate_pending, row_output
 from rlle.cli.terminal import discard_output, say
 from rlle.errors import InputError
+from rlle.reports.gates import parse_gates
+from rlle.reports.schema import GateResult
 from rlle.reports.summaries.drift import drift_summary
 from rlle.reports.summaries.evaluation import evaluation_summary
 from rlle.runtime.events import listening
@@ -99,9 +101,15 @@ def evaluate(
     """Measure accuracy, calibration and how well unknowns are caught."""
     with gate_pending(bool(options["require"])):
         report = rlle.evaluate(data, ood=ood or (), **given(options))
-    failed = [f"{gate['expression']}, but it is {gate['value']:.6g}." for gate in report["gates"] if not gate["passed"]]
+    failed = [_failure_of(gate) for gate in report["gates"] if not gate["passed"]]
     summary, saved = evaluation_summary(report), bool(options["output"])
     finish_with_report(report, summary, saved=saved, skip_unreadable=skip_unreadable, failures=failed)
+
+
+def _failure_of(gate: GateResult) -> str:
+    compares_keys = isinstance(parse_gates(gate["expression"])[0].limit, str)
+    other = f" against {gate['limit']:.6g}" if compares_keys else ""
+    return f"{gate['expression']}, but it is {gate['value']:.6g}{other}."
 
 
 @with_flags(settings.DriftSettings)

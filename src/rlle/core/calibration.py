@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from rlle.core.novelty import FUSIONS, Scaling
+from rlle.core.novelty import FUSIONS, PARTS, Scaling
 from rlle.core.patch_novelty import PatchEvidence, PatchScale
 from rlle.core.prediction import Prediction
 from rlle.core.uncertainty import log_probabilities
@@ -16,6 +16,8 @@ from rlle.settings import Novelty
 
 _FOLDS = 5
 _KEPT_CLASSES = 16
+# Below this, a label is more likely wrong than right.
+_LEAST_CONFIDENCE = 0.5
 # A prior on log temperature. Without it, a few images that are all classified right drive it to zero.
 _LOG_TEMPERATURE_DEVIATION = 0.5
 
@@ -51,6 +53,8 @@ class Calibration:
     """None without labels, and in formats 1 and 2."""
     patches: PatchEvidence | None = None
     """For a model with a bank of patches."""
+    least_confidence: float = 0.0
+    """That of an `ok` image. Calibrations from before format 5 have no such bar."""
 
     def __len__(self) -> int:
         return len(self.predicted)
@@ -58,6 +62,9 @@ class Calibration:
     @property
     def is_labelled(self) -> bool:
         return self.nonconformity is not None
+
+    def has_measured(self, part: str) -> bool:
+        return self.evidence is not None and bool(self.evidence[:, PARTS.index(part)].any())
 
     @cached_property
     def scaling(self) -> Scaling | None:
@@ -86,6 +93,17 @@ class Calibration:
         """Return the novelty above which an image is unknown; infinite if the rate can't be reached."""
         return conformal_quantile(self._sorted_novelty, 1 - _exact(false_alarm))
 
+    @property
+    def least_log_confidence(self) -> float:
+        return math.log(self.least_confidence) if self.least_confidence else -math.inf
+
+    def are_ok(self, false_alarm: float, limits: Tensor | None) -> Tensor:
+        """Mark the calibration images that come out `ok`, for these `limits` on 1 - p. Without outcomes, the known."""
+        ok = ~self.alarms(false_alarm)
+        if self.outcomes is None or limits is None:
+            return ok
+        return ok & self.outcomes.have_one_label(limits) & (self.outcomes.log_probs[:, 0] >= self.least_log_confidence)
+
     def alarms(self, false_alarm: float) -> Tensor:
         """Mark the calibration images that are themselves above the threshold."""
         return self.scores["novelty"] > self.novelty_threshold(false_alarm)
@@ -93,20 +111,24 @@ class Calibration:
 
 def calibrate(prediction: Prediction, labels: Tensor | None, groups: Tensor | None = None) -> Calibration:
     """Keep what verdicts need of the predictions on held-out images, whose `labels` may be unknown."""
+    unlabelled = Calibration(
+        temperature=1.0,
+        scores=prediction.scores,
+        predicted=prediction.labels,
+        nonconformity=None,
+        evidence=prediction.evidence,
+        patches=prediction.patches,
+        least_confidence=_LEAST_CONFIDENCE,
+    )
     if labels is None:
-        return Calibration(
-            1.0, prediction.scores, prediction.labels, None, prediction.evidence, None, prediction.patches
-        )
+        return unlabelled
     tempered = out_of_fold_log_probs(prediction.log_probs, labels, groups)
     log_probs, classes = (each[:, :_KEPT_CLASSES].clone() for each in tempered.sort(descending=True, stable=True))
-    return Calibration(
-        fit_temperature(prediction.log_probs, labels),
-        prediction.scores,
-        prediction.labels,
-        -tempered.gather(1, labels[:, None])[:, 0].expm1(),
-        prediction.evidence,
-        Outcomes(labels, log_probs, classes),
-        prediction.patches,
+    return replace(
+        unlabelled,
+        temperature=fit_temperature(prediction.log_probs, labels),
+        nonconformity=-tempered.gather(1, labels[:, None])[:, 0].expm1(),
+        outcomes=Outcomes(labels, log_probs, classes),
     )
 
 

@@ -44,12 +44,34 @@ class Heads(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         """Map features [batch, features] to logits [batch, heads, classes]."""
-        logits = nn.functional.linear(features, self.weight.flatten(0, 1), self.bias.flatten())
+        logits = nn.functional.linear(self.inputs_of(features), self.weight.flatten(0, 1), self.bias.flatten())
         return torch.unflatten(logits, -1, (self.count, self.classes))
 
     def mean_layer(self) -> tuple[Tensor, Tensor]:
         """Return the weight [classes, features] and bias of the one layer that gives the heads' mean logits."""
         return self.weight.detach().mean(0), self.bias.detach().mean(0)
+
+    # The rest differ only where the heads sit on a branch, beside the network's own last layer.
+
+    def inputs_of(self, features: Tensor) -> Tensor:
+        """Return what the heads read of a backbone's `features`."""
+        return features
+
+    def network_features(self, features: Tensor) -> Tensor:
+        """Return what the network's last layer reads of them."""
+        return features
+
+    def network_layer(self) -> tuple[Tensor, Tensor]:
+        """Return that layer's weight [classes, features] and bias."""
+        return self.mean_layer()
+
+    def network_logits(self, features: Tensor, logits: Tensor) -> Tensor:
+        """Return its logits [batch, classes], given the `features` and the heads' `logits` on them."""
+        return logits.mean(1)
+
+    def with_weights(self, weight: Tensor, bias: Tensor) -> "Heads":
+        """Return heads of the same kind that have this `weight` and this `bias`."""
+        return heads_from(weight, bias)
 
     def extra_repr(self) -> str:
         return f"features={self.features}, classes={self.classes}, count={self.count}"

@@ -2,6 +2,7 @@
 
     fused = 0.5 disagreement + boundary + 2 isolation + 2 max(0, distance - 2)
     guided = max(fused, 0.25 disagreement + 0.5 boundary + 2 resemblance + 2 max(0, distance - 2))
+    trained = 2 doubt + 0.75 margin + 0.5 boundary + 0.75 distance, or the like of guided where there are examples
     local = fused, or guided where there are examples, plus the term of `patch_novelty`
 
 docs/method.md defines each part. The boundary part is fDBD (Liu and Qin, 2024).
@@ -15,9 +16,10 @@ from torch import Tensor
 
 from rlle.core.landmarks import Landmarks
 from rlle.core.patch_novelty import PatchEvidence, PatchScale, held_out_scores
+from rlle.core.uncertainty import Uncertainty
 
 # The columns of the evidence. A model with examples of unknowns has one more: the resemblance to them.
-PARTS = ("disagreement", "boundary", "isolation", "distance")
+PARTS = ("disagreement", "boundary", "isolation", "distance", "doubt", "margin")
 # Distance tells far unknowns almost perfectly and near ones poorly, so it counts only beyond the usual.
 USUAL_DISTANCE = 2.0
 LEAST_EPISTEMIC = 1e-300
@@ -53,19 +55,24 @@ class Scaling:
 class Fusion:
     """One definition of novelty. Its methods take evidence, [images, columns]."""
 
-    weights: tuple[tuple[float, ...], ...]
-    """Each row weighs the columns' standard scores. The novelty is the highest of the rows' sums.
-
-    A row that weighs a column which the evidence lacks does not count.
-    """
+    sums: tuple[dict[str, float], ...]
+    """Each weighs the parts' standard scores, and the highest is the novelty. Resemblance needs examples to count."""
+    usual_distance: float | None = USUAL_DISTANCE
+    """Only the distance beyond this standard score counts. With None, all of it does."""
     sees_patches: bool = False
 
+    def parts(self, *, with_examples: bool) -> set[str]:
+        return {name for each in self.sums for name in each if with_examples or "resemblance" not in each}
+
     def contributions(self, evidence: Tensor, scaling: Scaling) -> Tensor:
-        """Return what each part adds to each sum, [images, rows, parts]."""
+        """Return what each part adds to each sum, [images, sums, columns]."""
         standard = list(((evidence - scaling.mean) / scaling.deviation.clamp_min(_LEAST_DEVIATION)).unbind(1))
-        standard[PARTS.index("distance")] = (standard[PARTS.index("distance")] - USUAL_DISTANCE).clamp_min(0)
-        weights = [row[: len(standard)] for row in self.weights if not any(row[len(standard) :])]
-        return torch.stack(standard[: len(weights[0])], dim=1)[:, None] * evidence.new_tensor(weights)
+        if self.usual_distance is not None:
+            column = PARTS.index("distance")
+            standard[column] = (standard[column] - self.usual_distance).clamp_min(0)
+        names = names_of(evidence)
+        weights = [[each.get(name, 0.0) for name in names] for each in self.sums if each.keys() <= set(names)]
+        return torch.stack(standard, dim=1)[:, None] * evidence.new_tensor(weights)
 
     def fuse(self, evidence: Tensor, scaling: Scaling, patches: PatchEvidence | None = None) -> Tensor:
         novelty = self.contributions(evidence, scaling).sum(2).amax(1)
@@ -87,30 +94,53 @@ class Fusion:
         return novelty + patches.contribution(held_out_scores(patches))
 
 
+_FUSED = {"disagreement": 0.5, "boundary": 1.0, "isolation": 2.0, "distance": 2.0}
+# The features of a network that was trained on the classes have collapsed to them, so its outputs say more.
+_TRAINED = {"doubt": 2.0, "margin": 0.75, "boundary": 0.5, "distance": 0.75}
+_LIKE_EXAMPLES = {"disagreement": 0.25, "boundary": 0.5, "resemblance": 2.0}
 # Examples say nothing of other kinds of unknowns, so those keep the score that they had without any.
-_GUIDED = ((0.5, 1.0, 2.0, 2.0, 0.0), (0.25, 0.5, 0.0, 2.0, 2.0))
+_GUIDED = (_FUSED, _LIKE_EXAMPLES | {"distance": 2.0})
 FUSIONS = {
-    "fused": Fusion(((0.5, 1.0, 2.0, 2.0),)),
+    "fused": Fusion((_FUSED,)),
     "guided": Fusion(_GUIDED),
+    "trained": Fusion((_TRAINED, _LIKE_EXAMPLES | {"doubt": 1.0}), usual_distance=None),
     "local": Fusion(_GUIDED, sees_patches=True),
 }
 
 
-def geometry(features: Tensor, mean_logits: Tensor, mean_weight: Tensor, landmarks: Landmarks) -> Tensor:
-    """Return boundary, isolation, distance and, if there are examples, resemblance: [images, 3 or 4]."""
-    margin = boundary_margin(mean_logits, mean_weight, (features - landmarks.centre).norm(dim=1))
-    support, classes = landmarks.support(features), len(mean_weight)
-    parts = [-margin, 1 - support[:, :classes].amax(1), 1 - landmarks.similarity(features)]
+def names_of(evidence: Tensor) -> list[str]:
+    return [*PARTS, "resemblance"][: evidence.shape[1]]
+
+
+def geometry(features: Tensor, logits: Tensor, weight: Tensor, landmarks: Landmarks) -> dict[str, Tensor]:
+    """Return the parts that the heads' uncertainty has no share in, each [images].
+
+    Args:
+        features: What the network's last layer reads, [images, features].
+        logits: That layer's, [images, classes].
+        weight: That layer's, [classes, features].
+        landmarks: Of the training images' features.
+    """
+    support, classes = landmarks.support(features), len(weight)
+    parts = {
+        "boundary": -boundary_margin(logits, weight, (features - landmarks.centre).norm(dim=1)),
+        "isolation": 1 - support[:, :classes].amax(1),
+        "distance": 1 - landmarks.similarity(features),
+        "margin": logits.mean(1) - logits.amax(1),
+    }
     if landmarks.has_examples(classes):
-        parts.append(_UNKNOWN_VOTES * support[:, -1] - support[:, classes:-1].amax(1))
-    return torch.stack(parts, dim=1)
+        parts["resemblance"] = _UNKNOWN_VOTES * support[:, -1] - support[:, classes:-1].amax(1)
+    return parts
 
 
-def evidence_of(epistemic: Tensor, geometry: Tensor) -> Tensor:
+def evidence_of(uncertainty: Uncertainty, geometry: dict[str, Tensor]) -> Tensor:
     """Return the parts, [images, parts] in float64, each of which is higher for a more novel image."""
+    epistemic = uncertainty.epistemic
     # Not a sum: the ONNX exporter takes so small a term for zero, and drops it.
     disagreement = epistemic.maximum(epistemic.new_tensor(LEAST_EPISTEMIC)).log()
-    return torch.cat([disagreement[:, None], geometry.double()], dim=1)
+    parts = geometry | {"disagreement": disagreement, "doubt": uncertainty.total}
+    columns = [parts[name].to(epistemic.device) for name in (*PARTS, "resemblance") if name in parts]
+    return torch.stack([column.double() for column in columns], dim=1)
 
 
 def boundary_margin(logits: Tensor, weight: Tensor, radius: Tensor) -> Tensor:

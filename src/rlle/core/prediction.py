@@ -26,8 +26,8 @@ def plain_novelty(heads: int) -> Novelty:
 
 def check_novelty(novelty: Novelty, heads: int, kind: Kind) -> None:
     """Refuse a `novelty` that would be the same for all images, for this `kind` of model with this many `heads`."""
-    if novelty not in FUSIONS and not kind.tells_classes_apart:
-        raise InputError(f"--novelty {novelty} needs several classes: with one, it is always 0. Use local or fused.")
+    if novelty in ("epistemic", "total", "trained") and not kind.tells_classes_apart:
+        raise InputError(f"--novelty {novelty} needs several classes to be unsure about. Use local or fused.")
     if novelty == "epistemic" and heads == 1:
         raise InputError(
             "--novelty epistemic needs several heads: one has nothing to disagree with. Use fused or total."
@@ -94,8 +94,8 @@ class Prediction:
 class Predictor:
     """Maps features [images, features] to a prediction. The heads must not change while this is in use.
 
-    The prediction is the mean of the heads' probabilities. With `keeps_layer` it comes from the mean of their logits
-    instead, which is the pretrained layer's output. Without a `scaling`, a fused novelty is scaled by the images at
+    The prediction is the mean of the heads' probabilities. With `keeps_layer` it comes from the network's own last
+    layer instead. Without a `scaling`, a fused novelty is scaled by the images at
     hand, each by the others: that is how calibration images are scored. With a `bank`, it also takes the images'
     strangeness [images, sections].
     """
@@ -112,26 +112,32 @@ class Predictor:
     ) -> None:
         self._bank = bank
         self._heads, self._novelty, self._keeps_layer, self._scaling = heads, novelty, keeps_layer, scaling
-        device, mean_weight = heads.weight.device, heads.mean_layer()[0]
+        device, layer_weight = heads.weight.device, heads.network_layer()[0]
         self._landmarks = landmarks and landmarks.to(device)
-        self._mean_weight = mean_weight - mean_weight.mean(0)  # What all classes share would cost digits.
+        self._layer_weight = layer_weight - layer_weight.mean(0)  # What all classes share would cost digits.
 
     @torch.no_grad()
     def __call__(self, features: Tensor, strangeness: Tensor | None = None) -> Prediction:
         heads = self._heads
         chunks = features.split(max(1, _VALUES_AT_ONCE // max(heads.count * heads.classes, heads.features)))
         on_device = (chunk.to(heads.weight.device) for chunk in chunks)
-        measured = ([values.cpu() for values in self._measure(chunk, heads(chunk))] for chunk in on_device)
+        measured = ([values.cpu() for values in self._measure(chunk)] for chunk in on_device)
         return self._assemble(strangeness, *map(torch.cat, zip(*measured, strict=True)))
 
     def at_once(self, features: Tensor, strangeness: Tensor | None = None) -> Prediction:
         """The same without chunks or devices, so that it can be traced."""
-        return self._assemble(strangeness, *self._measure(features, self._heads(features)))
+        return self._assemble(strangeness, *self._measure(features))
 
-    def _measure(self, features: Tensor, logits: Tensor) -> list[Tensor]:
-        mean_logits, (log_mixture, uncertainty) = logits.mean(1), mix(logits)
-        placed = [geometry(features, mean_logits, self._mean_weight, self._landmarks)] if self._landmarks else []
-        return [log_probabilities(mean_logits) if self._keeps_layer else log_mixture, *uncertainty, *placed]
+    def _measure(self, features: Tensor) -> list[Tensor]:
+        heads = self._heads
+        logits = heads(features)
+        own_logits = heads.network_logits(features, logits)
+        log_mixture, uncertainty = mix(logits)
+        measured = [log_probabilities(own_logits) if self._keeps_layer else log_mixture, *uncertainty]
+        if self._landmarks:
+            placed = geometry(heads.network_features(features), own_logits, self._layer_weight, self._landmarks)
+            measured.append(evidence_of(uncertainty, placed))
+        return measured
 
     def _assemble(
         self,
@@ -140,9 +146,8 @@ class Predictor:
         total: Tensor,
         aleatoric: Tensor,
         epistemic: Tensor,
-        placed: Tensor | None = None,
+        evidence: Tensor | None = None,
     ) -> Prediction:
-        evidence = None if placed is None else evidence_of(epistemic, placed)
         prediction = Prediction(log_probs, Uncertainty(total, aleatoric, epistemic), total, evidence)
         if self._bank and strangeness is not None:
             prediction = prediction.with_patches(self._bank, strangeness)

@@ -90,14 +90,14 @@ def find_thresholds(calibration: Calibration, classes: int, targets: Targets) ->
                 f"{lack}. Run `rlle calibrate` on labelled images that it never trained on."
             )
         shared = None if scores is None else _quantiles([scores], targets.coverage).expand(classes)
-        return Thresholds(calibration, targets.false_alarm, shared)
+        return Thresholds(calibration, targets.false_alarm, shared, calibration.least_log_confidence)
     parts = [scores[outcomes.labels == label] for label in range(classes)] if targets.per_class else [scores]
     limits = _quantiles(parts, targets.coverage).expand(classes)
-    thresholds = Thresholds(calibration, targets.false_alarm, limits)
+    thresholds = Thresholds(calibration, targets.false_alarm, limits, calibration.least_log_confidence)
     if targets.max_error is None:
         return thresholds
 
-    ok = ~calibration.alarms(targets.false_alarm) & outcomes.have_one_label(limits)
+    ok = calibration.are_ok(targets.false_alarm, limits)
     if (count := int(ok.sum())) < (needed := images_for_error(targets.max_error, targets.error_confidence)):
         if targets.per_class and min(map(len, parts)) < images_for_coverage(targets.coverage):
             advice = "A class with too few images is in every label set, so add more of those, or drop --per-class."
@@ -109,9 +109,8 @@ def find_thresholds(calibration: Calibration, classes: int, targets: Targets) ->
             f"the model's {len(calibration)} do. {advice}"
         )
     top, wrong = outcomes.log_probs[ok, 0].numpy(), (calibration.predicted != outcomes.labels)[ok].numpy()
-    return replace(
-        thresholds, log_confidence=lowest_safe_score(top, wrong, targets.max_error, targets.error_confidence)
-    )
+    lowest = lowest_safe_score(top, wrong, targets.max_error, targets.error_confidence)
+    return replace(thresholds, log_confidence=max(lowest, thresholds.log_confidence))
 
 
 def _quantiles(parts: list[Tensor], coverage: float) -> Tensor:

@@ -57,6 +57,7 @@ class ImageReader:
     def __init__(self, loader: Loader) -> None:
         self.unreadable: dict[tuple[str, str], None] = {}
         """The path and the reason of every image that was left out, as an ordered set."""
+        self.is_quiet = False
         self._loader = loader
         self._faults = Faults("Leaving out")
 
@@ -102,7 +103,8 @@ class ImageReader:
             if failure not in self.unreadable:
                 self._faults.add(*failure)
                 self.unreadable[failure] = None
-        self._faults.warn()
+        if not self.is_quiet:
+            self._faults.warn()
 
 
 def _digest(item: Item) -> Outcome:

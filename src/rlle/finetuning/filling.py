@@ -25,14 +25,16 @@ from rlle.runtime.events import log
 from rlle.settings import DEFAULT_FALSE_ALARM, Mode
 
 # rlle generates one repulsion image for this many training images.
-_IMAGES_PER_GENERATED: dict[Mode, int] = {"heads": 8, "joint": 2, "scratch": 8}
+_IMAGES_PER_GENERATED: dict[Mode, int] = {"heads": 8, "branch": 2, "joint": 2, "scratch": 8}
 _FEW_SHARED = 0.3
 
 # Takes images and a title for the progress bar. It gives their features too, unless the backbone is still random.
 Read = Callable[[Sequence[Item], str], Images]
 
 
-def fill_table(plan: Plan, start: Checkpoint, sources: TrainingSources, items: Listed, read: Read) -> ImageTable:
+def fill_table(
+    plan: Plan, start: Checkpoint, sources: TrainingSources, items: Listed, read: Read, read_repulsion: Read
+) -> ImageTable:
     """Read every source. The training images calibrate out of fold, or some are held out, or `--val` is."""
     classifier = start.classifier
     name = sources.training.name
@@ -49,8 +51,10 @@ def fill_table(plan: Plan, start: Checkpoint, sources: TrainingSources, items: L
         examples = read(without_labels(in_fixed_order(sources.unknown)), "Examples of unknowns")
         examples = examples.require_any(sources.unknown.name).without_repeats()
         training = _without_copies(training, examples.digests, name, "an --unknown")
-    lost = _drop_unreadable_classes(classifier, items.training, training, name)
-    warn_of_thin_classes(class_counts(training.items))
+    lost = []
+    if plan.kind.learns_labels:
+        lost = _drop_unreadable_classes(classifier, items.training, training, name)
+        warn_of_thin_classes(class_counts(training.items))
     warn_of_contradictions(training)
     warn_of_relabelling(training, start)
 
@@ -85,7 +89,7 @@ def fill_table(plan: Plan, start: Checkpoint, sources: TrainingSources, items: L
         images_per_made=_IMAGES_PER_GENERATED[plan.mode],
         read_again=plan.mode != "heads",
     )
-    return with_repulsion(table, samplers, inputs, read)
+    return with_repulsion(table, samplers, inputs, read_repulsion)
 
 
 def cross_fitted(samples: Sequence[Row], classes: Sequence[str]) -> list[Row]:

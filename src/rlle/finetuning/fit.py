@@ -172,7 +172,8 @@ def _landmarks(model: Checkpoint, sample: Sequence[Row], examples: Sequence[Row]
     labels = labels_of(sample, model.classifier.classes)
     if labels is None:
         labels = Predictor(heads, novelty="total", keeps_layer=model.keeps_layer)(features).labels
-    return find_landmarks(features, labels, heads.classes, seed, features_of(examples, heads.features))
+    unknown = heads.network_features(features_of(examples, heads.features))
+    return find_landmarks(heads.network_features(features), labels, heads.classes, seed, unknown)
 
 
 def _predict(model: Checkpoint, heads: Heads, landmarks: Landmarks, rows: Sequence[Row]) -> Prediction:

@@ -1,14 +1,22 @@
 """Keep weights that have trained on an image from calibrating on it."""
 
 from dataclasses import dataclass
+from statistics import fmean
 
 from rlle.checkpoints.checkpoint import Checkpoint
 from rlle.checkpoints.head_settings import HeadSettings
 from rlle.checkpoints.table import ImageTable, Role
+from rlle.data.labels import canonical
+from rlle.errors import InputError
 from rlle.finetuning.fit import fingerprint_of
+from rlle.finetuning.own_network import OwnHead
 from rlle.finetuning.plan import Plan
 from rlle.finetuning.start import with_untrained_heads
+from rlle.inference.features import Features
 from rlle.runtime.events import log
+
+_FEW_ERRORS, _MANY_ERRORS = 0.03, 0.15
+_LITTLE_DOUBT = 0.015
 
 
 @dataclass(frozen=True)
@@ -52,6 +60,33 @@ def ready_to_train(plan: Plan, start: Checkpoint, table: ImageTable, *, own_spli
             "raise more false alarms than stated. Give images that it never saw with --val."
         )
     return Ready(start, table, plan.head_settings, leaked)
+
+
+def require_unseen(head: OwnHead, images: Features, source: str) -> None:
+    """Refuse to calibrate on images that look like the ones that the user's network was trained on.
+
+    A network is almost never wrong on those, and less often than its own confidence says. On new images it is the
+    other way round. A network that fits its training images badly finds them little more familiar than others.
+    """
+    probabilities = head.logits(images.values).softmax(1)
+    expected_errors = 1 - probabilities.amax(1).mean().item()
+    outputs = list(map(canonical, head.classes))
+    given = [canonical(item.label or "") for item in images.items]
+    if set(given) <= set(outputs):
+        errors = fmean(
+            outputs[index] != label for index, label in zip(probabilities.argmax(1).tolist(), given, strict=True)
+        )
+        looks_seen = errors < _FEW_ERRORS or errors < min(expected_errors, _MANY_ERRORS)
+        finding = f"labels {1 - errors:.1%} of {source} rightly"
+    else:
+        looks_seen = not any(given) and expected_errors < _LITTLE_DOUBT
+        finding = f"is {1 - expected_errors:.1%} sure of the images of {source}"
+    if looks_seen:
+        raise InputError(
+            f"Your network {finding}, as if it had trained on them. Calibrating on such images would give several "
+            "times the stated false alarms. Add --val with images that it never saw. If it never saw these, say so "
+            "with --holdout 0.3."
+        )
 
 
 def _may_have_trained_on(start: Checkpoint, table: ImageTable) -> bool:

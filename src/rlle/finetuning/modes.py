@@ -27,13 +27,14 @@ from rlle.finetuning.rows import features_of, labels_of
 from rlle.finetuning.start import untrained_backbone
 from rlle.finetuning.training.backbone import BackboneTrainer
 from rlle.finetuning.training.batches import BatchLoader
-from rlle.finetuning.training.objective import Objective
+from rlle.finetuning.training.objective import BranchObjective, Objective
 from rlle.finetuning.training.resuming import Snapshots, set_aside_snapshots, snapshot_path
 from rlle.finetuning.training.schedule import PoolSizes, backbone_schedule, member_seed
 from rlle.finetuning.training.spectral import spectral_normalisation
 from rlle.inference.cpu.folding import laid_out
 from rlle.inference.extractor import Extractor
 from rlle.inference.feature_cache import temporary_cache
+from rlle.models.branch import with_branch
 from rlle.models.ensemble import Classifier
 from rlle.models.graft import example_images
 from rlle.models.members import join_members
@@ -41,7 +42,9 @@ from rlle.runtime.events import log
 from rlle.settings import FinetuneSettings, Mode
 from rlle.settings.fields import Trait
 
-_LARGE_DROP = 0.1
+_SLIGHT_DROP, _LARGE_DROP = 0.005, 0.1
+# A branch that learnt well agrees far more often, even among a thousand classes.
+_LEAST_AGREEMENT = 0.5
 
 
 @dataclass(frozen=True)
@@ -51,20 +54,39 @@ class TrainedNetwork:
     head_training: HeadTraining | None
     seconds: dict[str, float]
     """By stage."""
+    mode: Mode
+    """What was trained in the end. It is `heads` where the planned mode did harm, and was undone."""
     heads_are_final: bool = True
-    """They trained with the backbone."""
 
 
 def _frozen(plan: Plan, ready: Ready) -> TrainedNetwork:
     """Leave the network as it is. Its heads are fitted together with those of the calibration's folds."""
     earlier = ready.model.training
     head_training = earlier.head_training if earlier else None
-    return TrainedNetwork(ready.model.classifier, ready.table, head_training, {}, heads_are_final=False)
+    return TrainedNetwork(ready.model.classifier, ready.table, head_training, {}, "heads", heads_are_final=False)
 
 
 def _joint(plan: Plan, ready: Ready) -> TrainedNetwork:
     trainer = _MemberTrainer(plan, ready)
-    return _each_member(plan, ready, trainer, trainer.jointly)
+    trained = _each_member(plan, ready, trainer, trainer.jointly)
+    return replace(trained, table=ready.table, mode="heads") if trainer.undid_joint else trained
+
+
+def _branch(plan: Plan, ready: Ready) -> TrainedNetwork:
+    """Train a copy of the last stage with the heads. The network itself stays as it is."""
+    trainer = _MemberTrainer(plan, ready)
+    branched = replace(ready.model, classifier=with_branch(ready.model.classifier, plan.stage, plan.seed))
+    trained = _each_member(plan, replace(ready, model=branched), trainer, trainer.as_branch)
+    agreement = _agreement(trained.classifier, trained.table.having(Role.HELD_OUT))
+    if agreement >= _LEAST_AGREEMENT:
+        return trained
+    finding = f"The branch agrees with the network on only {agreement:.0%} of the held-out images"
+    if not plan.may_fall_back:
+        log.warning("%s. Lower --backbone-lr.", finding)
+        return trained
+    log.info("%s, so it is dropped, and only the heads train.", finding)
+    repulsion = [row for row in ready.table if row.features is None and row.item]
+    return _frozen(plan, replace(ready, table=ready.table.put(_with_features(repulsion, ready.model.classifier, plan))))
 
 
 def _scratch(plan: Plan, ready: Ready) -> TrainedNetwork:
@@ -72,7 +94,12 @@ def _scratch(plan: Plan, ready: Ready) -> TrainedNetwork:
     return _each_member(plan, ready, trainer, trainer.from_scratch)
 
 
-MODES: dict[Mode, Callable[[Plan, Ready], TrainedNetwork]] = {"heads": _frozen, "joint": _joint, "scratch": _scratch}
+MODES: dict[Mode, Callable[[Plan, Ready], TrainedNetwork]] = {
+    "heads": _frozen,
+    "branch": _branch,
+    "joint": _joint,
+    "scratch": _scratch,
+}
 
 
 def _each_member(
@@ -96,7 +123,9 @@ def _each_member(
         classifier = join_members(members)
         kept = table.without(table.having(Role.REPULSION)) if is_ensemble else with_less_repulsion(table)
         kept = _with_new_features(kept, _rows_to_keep(kept, classifier, plan.seed), classifier, plan)
-    return TrainedNetwork(classifier, kept.after_training(LearntBy.BACKBONE), trainer.head_training, trainer.seconds)
+    return TrainedNetwork(
+        classifier, kept.after_training(LearntBy.BACKBONE), trainer.head_training, trainer.seconds, plan.mode
+    )
 
 
 class _MemberTrainer:
@@ -106,6 +135,7 @@ class _MemberTrainer:
         start = ready.model
         self.seconds: dict[str, float] = defaultdict(float)
         self.head_training = start.training.head_training if start.training else None
+        self.undid_joint = False
         self._plan = plan
         self._table = ready.table
         self._head_settings = ready.head_settings
@@ -124,12 +154,28 @@ class _MemberTrainer:
         self._train_heads(classifier, self._pool, seed)
         held_out = self._table.having(Role.HELD_OUT)
         frozen_accuracy = _accuracy(classifier, held_out)
+        may_undo = plan.may_fall_back and plan.members == 1
+        first_stage = {name: each.to("cpu", copy=True) for name, each in classifier.state_dict().items() if may_undo}
         schedule = backbone_schedule(plan, self._pool.sizes, seed)
         loader = self._loader
         with self._timing("backbone"):
             BackboneTrainer(classifier, self._objective, schedule, plan).run(loader, snapshots)
-        held_out = _with_new_features(self._table, held_out, classifier, plan).having(Role.HELD_OUT)
-        _warn_of_collapse(frozen_accuracy, _accuracy(classifier, held_out))
+        accuracy = _accuracy(classifier, _with_features(held_out, classifier, plan))
+        finding = f"Finetuning the backbone lowered the held-out accuracy from {frozen_accuracy:.1%} to {accuracy:.1%}"
+        if may_undo and frozen_accuracy - accuracy > _SLIGHT_DROP:
+            log.info("%s, so the frozen backbone stays, as in --mode heads.", finding)
+            classifier.load_state_dict(first_stage)
+            self.undid_joint = True
+        elif frozen_accuracy - accuracy > _LARGE_DROP:  # The features can be ruined while the loss stays finite.
+            log.warning("%s. Lower --backbone-lr, or use --mode heads.", finding)
+
+    def as_branch(self, classifier: Classifier, index: int) -> None:
+        plan = self._plan
+        snapshots = self._snapshots(classifier, index)
+        schedule = backbone_schedule(plan, self._pool.sizes, plan.seed)
+        loader = self._loader
+        with self._timing("backbone"):
+            BackboneTrainer(classifier, BranchObjective(**vars(self._objective)), schedule, plan).run(loader, snapshots)
 
     def from_scratch(self, classifier: Classifier, index: int) -> None:
         """The paper's two stages: train the backbone with one head, and then new heads on the frozen result."""
@@ -152,16 +198,17 @@ class _MemberTrainer:
         self._train_heads(classifier, Pool.of(table, plan.head_settings), seed)
 
     def _train_heads(self, classifier: Classifier, pool: Pool, seed: int) -> None:
-        settings = self._head_settings.model_copy(update={"seed": seed})
+        settings = self._head_settings.unexposed().model_copy(update={"seed": seed})
         with self._timing("heads"):
             trained = train_heads(classifier.heads, pool, self._labels, settings, self._plan.compute.device, {})
         self.head_training = trained.training.after(self.head_training)
 
     @cached_property
     def _loader(self) -> BatchLoader:
-        assert self._labels is not None
-        rows = self._pool.rows if self._plan.mode == "joint" else self._pool.training
-        return BatchLoader([row.as_item() for row in rows], self._labels, self._preprocessing, self._plan.compute)
+        rows = self._pool.training if self._plan.mode == "scratch" else self._pool.rows
+        # A branch reads no labels, and its images may have none.
+        labels = torch.zeros(len(self._pool.training), dtype=torch.long) if self._labels is None else self._labels
+        return BatchLoader([row.as_item() for row in rows], labels, self._preprocessing, self._plan.compute)
 
     def _snapshots(self, classifier: Classifier, index: int) -> Snapshots:
         free = FinetuneSettings.names_with(Trait.MAY_CHANGE)
@@ -190,12 +237,16 @@ def _rows_to_keep(table: ImageTable, classifier: Classifier, seed: int) -> list[
 
 def _with_new_features(table: ImageTable, rows: Sequence[Row], classifier: Classifier, plan: Plan) -> ImageTable:
     """Give these rows their features under the classifier's new weights, and the others none."""
+    features = {row.digest: row.features for row in _with_features(rows, classifier, plan)}
+    return table.put(replace(row, features=features.get(row.digest)) for row in table)
+
+
+def _with_features(rows: Sequence[Row], classifier: Classifier, plan: Plan) -> list[Row]:
     extractor = Extractor(classifier, plan.compute)
     images = extractor.extract([row.as_item() for row in rows], "Features of the trained backbone")
     if images.digests != [row.digest for row in rows]:
         raise RlleError("Some images changed during training. Restore them, and run again with --resume.")
-    features = dict(zip(images.digests, images.values.numpy(), strict=True))
-    return table.put(replace(row, features=features.get(row.digest)) for row in table)
+    return [replace(row, features=features) for row, features in zip(rows, images.values.numpy(), strict=True)]
 
 
 def _new_heads(classifier: Classifier, count: int, seed: int) -> Heads:
@@ -211,12 +262,8 @@ def _accuracy(classifier: Classifier, rows: Sequence[Row]) -> float:
     return (prediction.labels == labels).double().mean().item()
 
 
-def _warn_of_collapse(before: float, after: float) -> None:
-    """Too high a learning rate can ruin the features while the loss stays finite."""
-    if before - after > _LARGE_DROP:
-        log.warning(
-            "Finetuning the backbone lowered the held-out accuracy from %.0f%% to %.0f%%. "
-            "Lower --backbone-lr, or use --mode heads.",
-            100 * before,
-            100 * after,
-        )
+def _agreement(classifier: Classifier, rows: Sequence[Row]) -> float:
+    """Return the share of the images to which a branch's heads give the network's own label."""
+    features = features_of(rows, classifier.heads.features)
+    own, theirs = (Predictor(classifier.heads, novelty="total", keeps_layer=keeps)(features) for keeps in (True, False))
+    return (own.labels == theirs.labels).double().mean().item()

@@ -2,11 +2,18 @@
 
 from contextlib import suppress
 
+import numpy as np
+import torch
+
 from rlle.checkpoints.metadata import read_metadata
 from rlle.checkpoints.packing import MOST_FEATURE_BYTES
+from rlle.checkpoints.table import ImageTable
 from rlle.core.kinds import Kind
+from rlle.data.labels import canonical
 from rlle.errors import InputError
-from rlle.finetuning.plan import Plan
+from rlle.finetuning.fit import Fitted
+from rlle.finetuning.own_network import OwnHead
+from rlle.finetuning.plan import NO_STAGE, Plan, why_no_branch
 from rlle.finetuning.task import Task
 from rlle.runtime.events import log
 from rlle.settings import DEFAULT_BACKBONE, DEFAULT_HEADS, DEFAULT_METHOD, FinetuneSettings
@@ -38,13 +45,40 @@ def announce(settings: FinetuneSettings, task: Task, plan: Plan) -> None:
         log.warning("The rate will not drop after epoch %d: the run has %d. Change --lr-drops.", late[0], epochs)
     machine = "CPU" if plan.compute.device.type == "cpu" else "GPU"
     if plan.kind is Kind.KEPT:
-        log.info("Training without labels, in --mode heads: the model's own predictions are the targets, and stay.")
+        log.info("The network keeps its predictions. %s", _how_it_is_kept(settings, task, plan))
     elif plan.kind is Kind.ONE_CLASS:
         log.info("There is one class, %s, so the verdicts will be ok and unknown.", task.classes[0])
     elif settings.mode == "auto" and plan.mode == "heads":
         log.info("Using --mode heads on this %s: the backbone stays frozen.", machine)
     elif settings.mode == "auto":
         log.info("Using --mode joint on this %s: the backbone is finetuned too.", machine)
+
+
+def _how_it_is_kept(settings: FinetuneSettings, task: Task, plan: Plan) -> str:
+    if plan.mode == "branch":
+        return f"A branch trains beside it: a copy of its last stage, from {plan.stage[0]} on."
+    if settings.mode == "heads":
+        return "Only the heads train."
+    reason = NO_STAGE if settings.mode == "branch" else why_no_branch(settings, task, plan.training_compute)
+    return f"Only the heads train, and no branch, since {reason}."
+
+
+def note_changed_labels(own_head: OwnHead, before: ImageTable, fitted: Fitted) -> None:
+    """Say how far a retrained model is from the user's network. `before` holds that network's features."""
+    classes = fitted.calibrated.checkpoint.classifier.classes
+    if not set(map(canonical, own_head.classes)) & set(map(canonical, classes)):
+        return
+    rows = [row for unseen in fitted.unseen if (row := before.get(unseen.digest)) and row.features is not None]
+    features = torch.from_numpy(np.stack([row.features for row in rows if row.features is not None]))
+    earlier = [own_head.classes[index] for index in own_head.logits(features).argmax(1).tolist()]
+    now = [classes[index] for index in fitted.prediction.labels.tolist()]
+    changed = sum(canonical(old) != canonical(new) for old, new in zip(earlier, now, strict=True))
+    (log.warning if changed else log.info)(
+        "This run retrained your network, and changed the labels of %s of the %s calibration images. With --mode "
+        "auto or branch, none changes.",
+        f"{changed:,}",
+        f"{len(rows):,}",
+    )
 
 
 def warn_of_ignored(settings: FinetuneSettings, plan: Plan) -> None:

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from statistics import median
-from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from rlle.data.images.pixels import Decoding
 from rlle.data.items import Item, sample_rows
@@ -23,11 +23,20 @@ _LARGE_GAIN = 0.2
 _LEAST_IMAGES_PER_CLASS = 3
 
 
-class OwnHead(NamedTuple):
+@dataclass(frozen=True)
+class OwnHead:
     """The classifier that the user trained, which maps the backbone's features to logits."""
 
     layers: nn.Module
     classes: list[str]
+
+    @property
+    def is_numbered(self) -> bool:
+        return self.classes == [str(index) for index in range(len(self.classes))]
+
+    @torch.no_grad()
+    def logits(self, features: Tensor) -> Tensor:
+        return torch.cat([self.layers(part) for part in features.split(ROWS_AT_ONCE)])
 
 
 def share_in_crop(items: Sequence[Item], size: tuple[int, int]) -> float:
@@ -51,7 +60,6 @@ def warn_of_numbered_outputs(network: HeadlessBackbone) -> None:
         )
 
 
-@torch.no_grad()
 def show_accuracy(head: OwnHead, images: Features, *, strict: bool = False) -> None:
     """Say how many labelled images the network's own `head` gets right, and warn if another order does far better.
 
@@ -63,15 +71,14 @@ def show_accuracy(head: OwnHead, images: Features, *, strict: bool = False) -> N
     outputs = list(map(canonical, head.classes))
     names = sorted(set(labels))
     assumed = ""
-    numbered = outputs == [str(index) for index in range(len(outputs))]
-    if numbered and len(names) == len(outputs) and not set(names) <= set(outputs):
+    if head.is_numbered and len(names) == len(outputs) and not set(names) <= set(outputs):
         outputs = names
         assumed = ", if its outputs are the classes in alphabetical order"
     if strict:
         class_indices(images.items, outputs, "--data")
     if not set(names) <= set(outputs):
         return
-    predicted = torch.cat([head.layers(part).argmax(1) for part in images.values.split(ROWS_AT_ONCE)])
+    predicted = head.logits(images.values).argmax(1)
     rows = {name: at for at, name in enumerate(names)}
     columns = {name: at for at, name in enumerate(outputs)}
     confusion = np.zeros((len(names), len(outputs)), int)

@@ -29,12 +29,12 @@ from rlle.data.labels import canonical
 from rlle.errors import InputError, RlleError
 from rlle.finetuning.filling import Read
 from rlle.finetuning.rows import labels_of
-from rlle.inference.cpu.folding import light_copy
 from rlle.inference.encoder import PatchTap
 from rlle.inference.extractor import Extractor
 from rlle.inference.features import Features
 from rlle.models.ensemble import Classifier
 from rlle.models.graft import example_images
+from rlle.models.light_copy import light_copy
 from rlle.models.patch_layers import find_patch_layer
 from rlle.runtime.device import Compute
 from rlle.runtime.events import progress

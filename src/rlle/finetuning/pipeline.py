@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rlle.checkpoints.checkpoint import Checkpoint
+from rlle.checkpoints.head_settings import HeadSettings
 from rlle.checkpoints.metadata import Step, TrainingRecord
 from rlle.checkpoints.packing import features_fit, without_findable_features
 from rlle.checkpoints.storage import save_checkpoint
@@ -13,12 +14,18 @@ from rlle.data.sources.base import Source
 from rlle.finetuning.calibration import Calibrated
 from rlle.finetuning.filling import Read, fill_table
 from rlle.finetuning.fit import fingerprint_of, fit_and_calibrate
-from rlle.finetuning.leaks import Ready, ready_to_train
+from rlle.finetuning.leaks import Ready, ready_to_train, require_unseen
 from rlle.finetuning.modes import MODES, TrainedNetwork
-from rlle.finetuning.notices import announce, note_left_out_features, warn_of_ignored, warn_of_lost_lessons
+from rlle.finetuning.notices import (
+    announce,
+    note_changed_labels,
+    note_left_out_features,
+    warn_of_ignored,
+    warn_of_lost_lessons,
+)
 from rlle.finetuning.own_network import show_accuracy
-from rlle.finetuning.patches import keeping_patches, with_new_bank
-from rlle.finetuning.plan import Plan, choose_mode, make_plan
+from rlle.finetuning.patches import keeping_patches, patch_layer_of, with_new_bank
+from rlle.finetuning.plan import Plan, choose_augmentation, choose_mode, make_plan
 from rlle.finetuning.preprocessing import adapt_preprocessing
 from rlle.finetuning.rows import as_features
 from rlle.finetuning.sources import TrainingSources
@@ -58,7 +65,7 @@ def finetune_model(
     so they don't keep their images' features.
     """
     # 1. Load the network, and decide what the user left open.
-    task = load_task(settings, sources)
+    task = load_task(settings, sources, compute)
     plan = make_plan(settings, task, _proven(compute, settings, task))
     announce(settings, task, plan)
     if not in_experiment:
@@ -66,12 +73,17 @@ def finetune_model(
         warn_of_lost_lessons(settings, task, plan)
     start = starting_point(settings, task, plan)
     share_seen = adapt_preprocessing(start, settings, task, plan)
+    if plan.needs_bank:  # A backbone without patches is refused before any work.
+        patch_layer_of(start.classifier, plan.compute)
 
     # 2. Fill the table of images.
     extractor = Extractor(start.classifier, plan.compute)
-    table = fill_table(plan, start, sources, task.items, _way_to_read(extractor, task, plan))
-    if task.own_head:
-        show_accuracy(task.own_head, as_features(table.training_samples, start.classifier.heads.features))
+    table = fill_table(plan, start, sources, task.items, *_ways_to_read(extractor, task, plan))
+    if task.own_head and start.classifier.origin.is_users_own:
+        images = as_features(table.having(*TRAINS, Role.HELD_OUT), start.classifier.heads.features)
+        show_accuracy(task.own_head, images)
+        if not settings.val and not settings.holdout:
+            require_unseen(task.own_head, images, sources.training.name)
     ready = ready_to_train(plan, start, table, own_split=not sources.calibration)
 
     # 3. Train what the mode trains besides the heads.
@@ -91,7 +103,10 @@ def finetune_model(
 
     # 4. Fit the heads, calibrate, and save.
     device = plan.compute.device
-    fitted = fit_and_calibrate(model, table, ready.head_settings, device, heads_are_final=network.heads_are_final)
+    head_settings = _as_trained(ready.head_settings, network)
+    fitted = fit_and_calibrate(model, table, head_settings, device, heads_are_final=network.heads_are_final)
+    if task.own_head and plan.kind.learns_labels:
+        note_changed_labels(task.own_head, ready.table, fitted)
     calibrated = replace(fitted.calibrated, checkpoint=_saved(fitted.calibrated.checkpoint, plan, in_experiment))
     seconds = {"backbone": 0.0, "features": 0.0, "heads": 0.0} | network.seconds
     seconds["heads"] += fitted.head_seconds
@@ -106,7 +121,8 @@ def _proven(compute: Compute, settings: FinetuneSettings, task: Task) -> Compute
     classifier = task.earlier.classifier
     from_scratch = mode == "scratch"
     backbone = untrained_backbone(classifier, settings.seed) if from_scratch else classifier.backbone
-    trial = TrialStep(backbone, classifier.preprocessing, settings.augment, batch_statistics=from_scratch)
+    augmentation = choose_augmentation(settings, task, mode)
+    trial = TrialStep(backbone, classifier.preprocessing, augmentation, batch_statistics=from_scratch)
     with progress("Checking the device", 1, "steps") as advance:
         fault = trial.fault_of(compute)
         advance(1)
@@ -115,12 +131,20 @@ def _proven(compute: Compute, settings: FinetuneSettings, task: Task) -> Compute
     return compute
 
 
-def _way_to_read(extractor: Extractor, task: Task, plan: Plan) -> Read:
-    if plan.mode == "scratch":  # The backbone is still random, so its features would be of no use.
-        return extractor.reader.readable
+def _ways_to_read(extractor: Extractor, task: Task, plan: Plan) -> tuple[Read, Read]:
+    """Return how to read the images of the classes, and the repulsion images. Features that go unused are spared."""
+    without_features = extractor.reader.readable
+    if plan.mode == "scratch":  # The backbone is still random.
+        return without_features, without_features
+    if plan.mode == "branch":  # Its heads never train on the frozen network.
+        return extractor.extract, without_features
     if plan.mode == "heads" and plan.needs_bank:
-        return keeping_patches(extractor, task.items.training)
-    return extractor.extract
+        return keeping_patches(extractor, task.items.training), extractor.extract
+    return extractor.extract, extractor.extract
+
+
+def _as_trained(settings: HeadSettings, network: TrainedNetwork) -> HeadSettings:
+    return settings.unexposed() if network.mode == "heads" else settings
 
 
 def _saved(model: Checkpoint, plan: Plan, in_experiment: bool) -> Checkpoint:
@@ -138,16 +162,17 @@ def _record(plan: Plan, ready: Ready, network: TrainedNetwork, source: Source) -
     omitted = FinetuneSettings.names_with(Trait.UNRECORDED)
     samples = ready.table.training_samples
     earlier = ready.model.training
+    settings = plan.recorded_settings | {"mode": network.mode}
     return TrainingRecord(
         data=source.name,
         data_set=source.builtin,
         images=len(samples),
         fingerprint=fingerprint_of(samples),
         repulsion={name: len(rows) for name, rows in ready.table.repulsion.items()},
-        settings={name: value for name, value in plan.recorded_settings.items() if name not in omitted},
-        head_settings=plan.head_settings,
+        settings={name: value for name, value in settings.items() if name not in omitted},
+        head_settings=_as_trained(plan.head_settings, network),
         head_training=network.head_training,
-        trained_backbone=network.heads_are_final or bool(earlier and earlier.backbone_saw_images),
+        trained_backbone=network.mode != "heads" or bool(earlier and earlier.backbone_saw_images),
     )
 
 

@@ -20,6 +20,7 @@ from rlle.settings import (
     REPULSION_IMAGES,
     STEP_BATCH_SIZE,
     USUAL_HOLDOUT,
+    Augmentation,
     FinetuneSettings,
     Method,
     Mode,
@@ -30,10 +31,21 @@ from rlle.settings import (
 
 DEFAULT_DATA = "builtin:digits"
 
+NO_STAGE = "this network has no last stage that can be copied"
+
+_LEAST_BRANCH_IMAGES = 500
+_BRANCH_IMAGES_PER_CLASS = 50
+_MOST_BRANCH_FLOPS_ON_A_CPU = 1e14  # About a quarter of an hour on two cores.
+_IMAGES_PER_TRAINING_IMAGE = 1.5  # With the repulsion images.
+_BRANCH_IMAGES_SEEN = 64_000
+_MOST_BRANCH_EPOCHS = 10
+_BRANCH_LR_TIMES_FAN_IN = 0.5
+_HIGHEST_BRANCH_LR = 1e-3
+_LARGEST_SHIFTED_SIDE = 64
 _LARGEST_HOLDOUT = 1 / 3
-# Beyond either, the folds' heads would cost as much as the backbone, and a holdout is large enough anyway.
+# Beyond these, the folds' heads would cost as much as the backbone, and a holdout is large enough anyway.
 _MOST_CROSS_FITTED_IMAGES = 50_000
-_MOST_CROSS_FITTED_WEIGHTS = 1_000_000
+_MANY_WEIGHTS, _FEW_IMAGES = 1_000_000, 1000
 _FEWEST_REPULSION_IMAGES = 32
 _IMAGES_PER_REPULSION_IMAGE = 24
 _USUAL_LR_DROPS = (0.5, 0.8)  # Epochs 25 and 40 of the paper's 50.
@@ -44,8 +56,16 @@ class Plan(TrainingSettings):
 
     output: Path
     compute: InstanceOf[Compute]
+    """For the features, and so for the calibration."""
+    training_compute: InstanceOf[Compute]
+    """For the steps of a backbone or a branch."""
     kind: Kind
     mode: Mode
+    may_fall_back: bool
+    """rlle chose the mode, so it may keep the frozen backbone if training does harm."""
+    stage: tuple[str, ...]
+    """The modules that a branch copies."""
+    augment: Augmentation
     keeps_heads: bool
     """The heads start from the network's own, which know the classes."""
     head_settings: HeadSettings
@@ -90,9 +110,11 @@ def make_plan(settings: FinetuneSettings, task: Task, compute: Compute) -> Plan:
     mode = choose_mode(settings, task, compute)
     keeps_heads = task.network_knows_classes and not settings.new_heads
     head_settings = head_settings_for(settings, method=method, heads=heads, mode=mode)
-    epochs = settings.epochs or BACKBONE_EPOCHS.get(mode)
+    epochs = _epochs(settings, task, mode)
     backbone_epochs = epochs if epochs and mode != "heads" else 0
-    backbone_lr = settings.backbone_lr or BACKBONE_LR[settings.optimizer if mode == "scratch" else "joint"]
+    backbone_lr = settings.backbone_lr or _backbone_lr(settings, task, mode)
+    augment = choose_augmentation(settings, task, mode)
+    scoring = compute.in_float32() if task.kind is Kind.KEPT else compute
     repulsion_images = settings.repulsion_images or _repulsion_images(settings, mode, len(task.items.training))
     data = settings.data or (DEFAULT_DATA,)
     decided = {
@@ -111,15 +133,21 @@ def make_plan(settings: FinetuneSettings, task: Task, compute: Compute) -> Plan:
         "backbone_lr": backbone_lr,
         "image_size": task.earlier.classifier.preprocessing.size[0] if mode == "scratch" else settings.image_size,
         "device": str(compute.device),
-        "precision": compute.precision,
+        "precision": scoring.precision,
+        "augment": augment,
+        "exposure_weight": head_settings.exposure_weight,
     }
     recorded = settings.model_dump() | decided
     return Plan(
         **settings.model_dump(include=set(TrainingSettings.model_fields)),
         output=model_path(settings.output),
-        compute=compute,
+        compute=scoring,
+        training_compute=compute,
         kind=task.kind,
         mode=mode,
+        may_fall_back=settings.mode == "auto",
+        stage=task.last_stage.names if mode == "branch" and task.last_stage else (),
+        augment=augment,
         keeps_heads=keeps_heads,
         head_settings=head_settings,
         holdout=holdout_range(head_settings.holdout),
@@ -136,17 +164,58 @@ def make_plan(settings: FinetuneSettings, task: Task, compute: Compute) -> Plan:
 
 
 def choose_mode(settings: FinetuneSettings, task: Task, compute: Compute) -> Mode:
+    if settings.mode == "branch":
+        return "branch" if task.last_stage else "heads"
     if settings.mode != "auto":
         return settings.mode
+    if task.kind is Kind.KEPT:
+        return "heads" if why_no_branch(settings, task, compute) else "branch"
     if settings.members > 1:
         return "joint"
     may_train = task.kind is Kind.CLASSIFIER and settings.method != "sub-ensemble"
     return "joint" if may_train and compute.device.type != "cpu" else "heads"
 
 
+def why_no_branch(settings: FinetuneSettings, task: Task, compute: Compute) -> str | None:
+    """Say why `--mode auto` trains only the heads of a network that keeps its predictions. None means a branch."""
+    images = len(task.items.training)
+    needed = max(_LEAST_BRANCH_IMAGES, _BRANCH_IMAGES_PER_CLASS * len(task.earlier.classifier.classes))
+    if _method(settings, task) != "fs-rlle":
+        return "it learns from repulsion images, which only --method fs-rlle has"
+    if images < needed:
+        return f"it needs {needed:,} images to learn from"
+    if compute.precision == "int8":
+        return "it can't train in int8"
+    if task.last_stage is None:
+        return NO_STAGE
+    passes = _IMAGES_PER_TRAINING_IMAGE * images * (_epochs(settings, task, "branch") or 0)
+    if compute.device.type == "cpu" and passes * task.last_stage.network_flops > _MOST_BRANCH_FLOPS_ON_A_CPU:
+        return "it would take long on a CPU"
+    return None
+
+
+def choose_augmentation(settings: FinetuneSettings, task: Task, mode: Mode) -> Augmentation:
+    """Resampling blurs a small image beyond what a trained network has met, so those are moved by whole pixels."""
+    is_small = max(task.earlier.classifier.preprocessing.size) <= _LARGEST_SHIFTED_SIDE
+    return settings.augment or ("shift" if is_small and mode != "scratch" else "crop")
+
+
 def holdout_range(share: float) -> tuple[float, float]:
     """The usual share grows where there is little data. Any other is the user's choice, and stays."""
     return share, _LARGEST_HOLDOUT if share == USUAL_HOLDOUT else share
+
+
+def _epochs(settings: FinetuneSettings, task: Task, mode: Mode) -> int | None:
+    if settings.epochs or mode != "branch":
+        return settings.epochs or BACKBONE_EPOCHS.get(mode)
+    return max(1, min(_MOST_BRANCH_EPOCHS, round(_BRANCH_IMAGES_SEEN / len(task.items.training))))
+
+
+def _backbone_lr(settings: FinetuneSettings, task: Task, mode: Mode) -> float:
+    if mode == "branch" and task.last_stage:
+        # Adam moves a unit's output in proportion to its number of inputs.
+        return float(f"{min(_HIGHEST_BRANCH_LR, _BRANCH_LR_TIMES_FAN_IN / task.last_stage.fan_in):.1g}")
+    return BACKBONE_LR[settings.optimizer if mode == "scratch" else "joint"]
 
 
 def _method(settings: FinetuneSettings, task: Task) -> Method:
@@ -168,6 +237,8 @@ def _novelty(settings: FinetuneSettings, task: Task, heads: int) -> Novelty:
         novelty = settings.novelty
     elif task.kind is Kind.ONE_CLASS or task.earlier.sees_patches:
         novelty = "local"
+    elif task.is_trained:
+        novelty = "trained"
     else:
         novelty = "guided" if settings.unknown else "fused"
     check_novelty(novelty, settings.members * heads, task.kind)
@@ -185,7 +256,8 @@ def _can_cross_fit(settings: FinetuneSettings, task: Task, heads: HeadSettings, 
         return False
     classes = len(task.classes or earlier.classifier.classes)
     weights = heads.heads * classes * earlier.classifier.heads.features
-    return len(task.items.training) <= _MOST_CROSS_FITTED_IMAGES and weights <= _MOST_CROSS_FITTED_WEIGHTS
+    images = len(task.items.training)
+    return images <= (_MOST_CROSS_FITTED_IMAGES if weights <= _MANY_WEIGHTS else _FEW_IMAGES)
 
 
 def _repulsion_images(settings: FinetuneSettings, mode: Mode, images: int) -> int:

@@ -40,7 +40,8 @@ class Pool:
         return PoolSizes(len(self.training), list(map(len, self.repulsion)), len(self.examples))
 
     def objective(self, settings: HeadSettings) -> Objective:
-        return Objective(settings.method, settings.weight_for(len(self.training)), settings.repulsion_space)
+        weight = settings.weight_for(len(self.training))
+        return Objective(settings.method, weight, settings.repulsion_space, settings.exposure_weight)
 
 
 @dataclass(frozen=True)

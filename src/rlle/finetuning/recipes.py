@@ -58,10 +58,10 @@ def merge_settings(recipe: PathLike | None, options: Mapping[str, Any]) -> Finet
 
 def _check_training(settings: FinetuneSettings) -> None:
     """Refuse flags that contradict each other, whatever the images and the network are."""
-    if settings.members > 1 and settings.mode == "heads":
+    if settings.members > 1 and settings.mode in ("heads", "branch"):
         raise InputError("--members needs --mode joint or scratch: frozen members would all have the same backbone.")
     is_joint = settings.mode == "joint" or (settings.mode == "auto" and settings.members > 1)
-    if settings.precision == "int8" and (is_joint or settings.mode == "scratch"):
+    if settings.precision == "int8" and (is_joint or settings.mode in ("branch", "scratch")):
         raise InputError(
             "A backbone can't train in int8. Leave out --precision, and then run `rlle calibrate --precision int8`."
         )

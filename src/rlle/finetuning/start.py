@@ -1,5 +1,6 @@
 """The model that `finetune` starts from: a backbone or a checkpoint, with heads for the classes at hand."""
 
+import copy
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -34,6 +35,10 @@ def starting_point(settings: FinetuneSettings, task: Task, plan: Plan) -> Checkp
     if dropped and (plan.keeps_heads or (earlier.training and not was_digits)):
         advice = " To add to its classes instead, use `rlle teach`." if earlier.training else ""
         log.warning("The model will no longer know the classes that the data lacks: %s.%s", listing(dropped), advice)
+    if plan.kind is Kind.KEPT and wanted and known - wanted:
+        log.warning(
+            "The data has no images of %s, so such images may come out unknown.", listing(sorted(known - wanted))
+        )
 
     if plan.keeps_heads:
         if dropped:
@@ -42,7 +47,8 @@ def starting_point(settings: FinetuneSettings, task: Task, plan: Plan) -> Checkp
             classifier.heads = heads_around(*classifier.heads.mean_layer(), plan.heads, generator)
     else:
         if (task.continued or settings.classes) and not plan.new_heads:
-            log.info("Starting new heads: the old ones don't know %s.", listing(sorted(wanted - known)))
+            say = log.warning if task.own_head else log.info  # The user's own predictions are about to go.
+            say("Starting new heads: the old ones don't know %s.", listing(sorted(wanted - known)))
         classifier.heads = Heads(classifier.heads.features, len(task.classes), plan.heads, generator=generator)
         classifier.classes = list(task.classes)
 
@@ -58,7 +64,10 @@ def with_untrained_heads(start: Checkpoint, classes: Sequence[str], count: int, 
     """Return the same backbone with heads that have seen no image. A pretrained layer that they keep stays."""
     old = start.classifier
     generator = torch.Generator().manual_seed(seed)
-    if start.kind is Kind.KEPT:
+    heads: Heads
+    if old.origin.architecture.branch:  # They were trained with it, on images that never calibrate.
+        heads = copy.deepcopy(old.heads)
+    elif start.kind is Kind.KEPT:
         heads = heads_around(*old.heads.mean_layer(), count, generator)
     else:
         heads = Heads(old.heads.features, len(classes), count, generator=generator)

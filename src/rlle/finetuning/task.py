@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from rlle.checkpoints.checkpoint import Checkpoint
 from rlle.checkpoints.storage import load_checkpoint
@@ -16,10 +18,15 @@ from rlle.data.items import Item
 from rlle.data.labels import canonical, class_counts, training_classes
 from rlle.errors import InputError, UnreadableImageError
 from rlle.finetuning.one_class import with_one_class
+from rlle.finetuning.own_classes import knows_classes, with_named_outputs
 from rlle.finetuning.own_network import OwnHead, warn_of_numbered_outputs
 from rlle.finetuning.sources import Listed, TrainingSources
-from rlle.models.building import linear_layer, load_headless
+from rlle.models.branch import without_branch
+from rlle.models.building import HeadlessBackbone, linear_layer, load_headless
+from rlle.models.ensemble import Classifier
+from rlle.models.last_stage import LastStage, find_last_stage
 from rlle.models.members import members_of
+from rlle.runtime.device import Compute
 from rlle.settings import DEFAULT_BACKBONE, BackboneSettings, FinetuneSettings, model_path
 
 # From scratch, images up to the first size keep it, and larger ones get the second.
@@ -37,25 +44,33 @@ class Task:
     earlier: Checkpoint
     """The checkpoint to continue, or a new network with its own last layer as a single head, if that is of use."""
     own_head: OwnHead | None = None
-    """The network's classifier, if the user trained that."""
+    """The network's classifier, if it was trained on these classes, or by the user."""
+    is_trained: bool = False
+    """The network was trained on these classes before rlle met it."""
 
     @property
     def continued(self) -> Path | None:
         return self.earlier.file.path if self.earlier.file else None
+
+    @cached_property
+    def last_stage(self) -> LastStage | None:
+        """What a branch would copy."""
+        classifier = self.earlier.classifier
+        return find_last_stage(classifier.backbone, classifier.preprocessing.size)
 
     @property
     def network_knows_classes(self) -> bool:
         return set(map(canonical, self.earlier.classifier.classes)) >= set(self.classes)
 
 
-def load_task(settings: FinetuneSettings, sources: TrainingSources) -> Task:
+def load_task(settings: FinetuneSettings, sources: TrainingSources, compute: Compute) -> Task:
     name = sources.training.name
     items = with_one_class(sources.listed(unlabelled=settings.unlabelled), settings, name)
     classes = _classes(settings, items.training, name)
     _check_flags(settings, len(classes))
     if settings.backbone:
-        return _with_backbone(settings, items, classes)
-    return _with_checkpoint(model_path(settings.model), items, classes, name)
+        return _with_backbone(settings, items, classes, compute)
+    return _with_checkpoint(settings, items, classes, compute, name)
 
 
 def _classes(settings: FinetuneSettings, images: list[Item], source: str) -> tuple[str, ...]:
@@ -80,41 +95,77 @@ def _check_flags(settings: FinetuneSettings, classes: int) -> None:
             raise InputError(f"{flag} needs two or more classes: one gives a backbone nothing to learn. Leave it out.")
 
 
-def _with_backbone(settings: FinetuneSettings, items: Listed, classes: tuple[str, ...]) -> Task:
+def _kind(settings: FinetuneSettings, classes: Sequence[str], *, is_trained: bool) -> Kind:
+    """A network that knows the classes keeps its predictions, unless a flag asks for training that changes them."""
+    asks_for_retraining = (
+        settings.mode in ("heads", "joint", "scratch")
+        or settings.new_heads
+        or settings.members > 1
+        or settings.method == "sub-ensemble"
+        or (len(classes) == 1 and settings.novelty == "local")
+    )
+    kind = Kind.of(len(classes), keeps_layer=not classes or (is_trained and not asks_for_retraining))
+    if settings.mode == "branch" and kind is not Kind.KEPT:
+        raise InputError(
+            "--mode branch keeps a network's own predictions, so it needs one that was trained on these classes. "
+            "Give yours with --weights and --classes, or as a --model from `rlle attach`; or use --mode joint."
+        )
+    return kind
+
+
+def _with_backbone(settings: FinetuneSettings, items: Listed, classes: tuple[str, ...], compute: Compute) -> Task:
     from_scratch = settings.mode == "scratch"
     described = settings.model_dump(include=set(BackboneSettings.model_fields))
     if from_scratch and not settings.image_size:
         described["image_size"] = _side_for(items.training)
     headless = load_headless(BackboneSettings.checked(described), from_scratch=from_scratch)
-    kind = Kind.of(len(classes), keeps_layer=not classes)
+    head = OwnHead(headless.head, headless.classes) if headless.head else None
+    if head and settings.weights:
+        head = with_named_outputs(head, _with_layer(headless, None), items.training, classes, compute)
+        headless = replace(headless, classes=head.classes, named=headless.named or not head.is_numbered)
     # Outputs without names are numbered, and a folder called "1" need not mean the second of a thousand.
-    layer = headless.layer if headless.named or len(headless.classes) == len(classes) else None
-    own_head = None
+    can_match = head is not None and (headless.named or len(headless.classes) == len(classes))
+    is_trained = can_match and knows_classes(headless.classes, classes, is_users_own=bool(settings.weights))
+    kind = _kind(settings, classes, is_trained=is_trained)
+    layer = headless.layer if can_match else None
     if kind is Kind.KEPT:
         headless, layer = headless.up_to_last_layer()
         warn_of_numbered_outputs(headless)
-    elif settings.weights and headless.head:
-        own_head = OwnHead(headless.head, headless.classes)
+        head = OwnHead(linear_layer(*layer), headless.classes)
+    earlier = Checkpoint.uncalibrated(_with_layer(headless, layer))
+    own_head = head if settings.weights or is_trained else None
+    return Task(items, classes, kind, earlier, own_head, is_trained or kind is Kind.KEPT)
+
+
+def _with_layer(headless: HeadlessBackbone, layer: tuple[Tensor, Tensor] | None) -> Classifier:
     weight, bias = layer or (torch.empty(0, headless.features), torch.empty(0))
-    classifier = headless.with_heads(heads_from(weight[None], bias[None]), headless.classes if layer else [])
-    return Task(items, classes, kind, Checkpoint.uncalibrated(classifier), own_head)
+    return headless.with_heads(heads_from(weight[None], bias[None]), headless.classes if layer else [])
 
 
-def _with_checkpoint(path: Path, items: Listed, classes: tuple[str, ...], source: str) -> Task:
+def _with_checkpoint(
+    settings: FinetuneSettings, items: Listed, classes: tuple[str, ...], compute: Compute, source: str
+) -> Task:
+    path = model_path(settings.model)
     earlier = load_checkpoint(path)
-    classifier = earlier.classifier
-    if len(members_of(classifier)) > 1:
+    if len(members_of(earlier.classifier)) > 1:
         raise InputError(f"{path} is a deep ensemble, which can't be continued. Start a new one with --backbone.")
-    kind = Kind.of(len(classes), keeps_layer=not classes)
-    if kind is Kind.KEPT and earlier.kind is not Kind.KEPT and classifier.heads.count > 1:
-        raise InputError(
-            f"{source} has no classes, and {path} no longer keeps a pretrained layer to take them from. Put each "
-            f"class in its own subfolder. For a new model of one class, add --backbone {DEFAULT_BACKBONE}."
-        )
-    own_head = None
-    if earlier.kind is Kind.KEPT and classifier.origin.is_users_own:
-        own_head = OwnHead(linear_layer(*classifier.heads.mean_layer()), classifier.classes)
-    return Task(items, classes, kind, earlier, own_head)
+    if earlier.classifier.origin.architecture.branch:  # A new one starts from the network, which never changed.
+        network = Checkpoint.uncalibrated(without_branch(earlier.classifier, settings.seed), keeps_layer=True)
+        earlier = replace(network, history=earlier.history).standing_for(earlier.file)
+    classifier = earlier.classifier
+    if earlier.kind is not Kind.KEPT:
+        if not classes and classifier.heads.count > 1:
+            raise InputError(
+                f"{source} has no classes, and {path} no longer keeps a pretrained layer to take them from. Put each "
+                f"class in its own subfolder. For a new model of one class, add --backbone {DEFAULT_BACKBONE}."
+            )
+        is_trained = not classes or earlier.novelty == "trained"
+        return Task(items, classes, _kind(settings, classes, is_trained=False), earlier, None, is_trained)
+    head = OwnHead(linear_layer(*classifier.heads.mean_layer()), classifier.classes)
+    head = with_named_outputs(head, classifier, items.training, classes, compute)
+    classifier.classes = head.classes
+    is_trained = knows_classes(head.classes, classes, is_users_own=True)
+    return Task(items, classes, _kind(settings, classes, is_trained=is_trained), earlier, head, is_trained)
 
 
 def _side_for(images: Sequence[Item]) -> int:

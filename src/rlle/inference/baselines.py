@@ -41,12 +41,12 @@ def fit_baselines(names: Sequence[str], checkpoint: Checkpoint, training: Featur
 
 
 def reference_of(checkpoint: Checkpoint, training: Features | None) -> Reference:
-    """Baselines see the heads' mean, which is one linear classifier. Its predictions replace missing labels."""
+    """Baselines see the network as one linear classifier, without a branch. Its predictions replace missing labels."""
     heads = checkpoint.classifier.heads
-    weight, bias = (tensor.cpu().double() for tensor in heads.mean_layer())
+    weight, bias = (tensor.cpu().double() for tensor in heads.network_layer())
     features, labels = torch.empty(0, heads.features), torch.empty(0, dtype=torch.long)
     if training is not None:
         labels_given = label_tensor(training.items, checkpoint.classifier.classes, "--train")
         features = training.values
         labels = checkpoint.classify(features).labels if labels_given is None else labels_given
-    return Reference(weight, bias, features, labels)
+    return Reference(weight, bias, heads.network_features(features), labels)

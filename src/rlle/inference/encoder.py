@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from rlle.checkpoints.checkpoint import Checkpoint
 from rlle.core.patch_bank import BankSearch, PatchBank, PatchLayer, patch_vectors, strangeness_of
-from rlle.inference.cpu.folding import light_copy
 from rlle.models.ensemble import Classifier, Normalise
+from rlle.models.light_copy import light_copy
 from rlle.models.patch_layers import run_tapped, tap
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rlle.checkpoints.checkpoint import Checkpoint
-from rlle.core.novelty import FUSIONS, PARTS
+from rlle.core.novelty import FUSIONS, PARTS, names_of
 from rlle.core.prediction import Prediction
 from rlle.inference.heat_maps import bank_heat_maps, over_picture
 
@@ -19,6 +19,8 @@ REASONS = {
     "boundary": "Nearer to a border between classes than",
     "isolation": "Less like any one class than",
     "distance": "Further from all training images than",
+    "doubt": "The heads are less sure than on",
+    "margin": "Its best class stands out less than on",
     "resemblance": "More like your examples of unknowns than",
     "patches": "Has a stranger spot than",
     "total": "The prediction is less certain than on",
@@ -70,9 +72,8 @@ def novelty_parts(checkpoint: Checkpoint, prediction: Prediction) -> list[list[P
         evidence = prediction.evidence
         sums = fusion.contributions(evidence, calibration.scaling)  # [images, sums, parts]
         contributions = sums[torch.arange(len(sums)), sums.sum(2).argmax(1)]
-        names = [*PARTS, "resemblance"][: contributions.shape[1]]
-        usual = None if calibration.evidence is None else calibration.evidence[:, : len(names)]
-        evidence = evidence[:, : len(names)]
+        names = names_of(evidence)
+        usual = calibration.evidence
         if fusion.sees_patches:
             assert prediction.patches and calibration.patches and calibration.scaling.patches and usual is not None
             scores = calibration.scaling.patches.scores(prediction.patches)
@@ -119,6 +120,8 @@ def heat_of(
 
 def _meaningless_parts(checkpoint: Checkpoint) -> set[str]:
     heads = checkpoint.classifier.heads
+    fusion = FUSIONS.get(checkpoint.novelty)
+    unused = {*PARTS, "resemblance"} - fusion.parts(with_examples=checkpoint.has_examples) if fusion else set()
     if not checkpoint.kind.tells_classes_apart:
-        return {"disagreement", "boundary"}
-    return {"disagreement"} if heads.count == 1 else set()
+        return unused | {"disagreement", "boundary"}
+    return unused | {"disagreement"} if heads.count == 1 else unused

@@ -14,6 +14,7 @@ from torch import Tensor
 from rlle.checkpoints.checkpoint import Checkpoint
 from rlle.checkpoints.storage import load_checkpoint
 from rlle.core.baselines.scores import OodScore
+from rlle.core.kinds import Kind
 from rlle.core.prediction import Prediction
 from rlle.core.verdicts import Decisions, Thresholds
 from rlle.data.items import ImageLike, Item, item_of
@@ -105,6 +106,9 @@ class Scorer:
     def _load(self, settings: ScorerSettings) -> None:
         self.settings, self.path, self.compute = settings, model_path(settings.model), choose_compute(settings)
         self.checkpoint = load_model(self.path, settings)
+        # Unless it was calibrated in another precision. One that is not calibrated counts as float32.
+        if self.checkpoint.kind is Kind.KEPT and self.checkpoint.calibration_precision == "fp32":
+            self.compute = self.compute.in_float32()
         # The heads stay on the CPU, so that they work on one batch while a GPU runs the next.
         self.extractor = Extractor(self.checkpoint.classifier, self.compute, PatchTap.of(self.checkpoint))
 
@@ -189,7 +193,8 @@ class Scorer:
 
     def score_set(self, features: Features, source: str, baselines: Mapping[str, OodScore] = {}) -> ScoredImages:
         labels = label_tensor(features.items, self.classes, source)
-        others = {name: baseline(features.values) for name, baseline in baselines.items()}
+        own_features = self.checkpoint.classifier.heads.network_features(features.values)
+        others = {name: baseline(own_features) for name, baseline in baselines.items()}
         prediction = self.predict(features)
         decisions = self._decide(prediction)
         return ScoredImages(source, features.items, prediction, decisions, labels, others, self.trained_on(features))

@@ -9,7 +9,7 @@ from rlle.settings.fields import Positive
 Library = Literal["timm", "torchvision", "transformers", "scratch"]
 LayerKind = Literal["linear", "relu", "batch_norm", "layer_norm"]
 
-_SINCE_FORMAT_3 = {"pooled_block", "hidden_layers"}
+_OPTIONAL = ("pooled_block", "hidden_layers", "branch", "revision")
 
 
 class Record(BaseModel):
@@ -32,18 +32,15 @@ class Architecture(Record):
     """For a timm vision transformer: the features are the class token, and the mean of this block's patch tokens."""
     hidden_layers: tuple[LayerKind, ...] = ()
     """What the user's own head has before its last layer. These follow the network, and give the features."""
+    branch: tuple[str, ...] = ()
+    """The modules of the last stage, in the order in which they run, if a trained copy of them runs beside them."""
     revision: str | None = None
-    """The commit on Hugging Face that the weights came from. It has no effect, so every format can hold it."""
+    """The commit on Hugging Face that the weights came from."""
 
     @model_serializer(mode="wrap")
     def _without_unused(self, serialise: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        unused = {key for key in (*_SINCE_FORMAT_3, "revision") if getattr(self, key) in (None, ())}
+        unused = {key for key in _OPTIONAL if getattr(self, key) in (None, ())}
         return {key: value for key, value in serialise(self).items() if key not in unused}
-
-    @property
-    def format(self) -> int:
-        """The oldest checkpoint format that can hold this."""
-        return 3 if _SINCE_FORMAT_3 & self.model_dump().keys() else 2 if self.library == "scratch" else 1
 
 
 class Origin(Record):

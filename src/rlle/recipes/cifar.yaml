@@ -20,8 +20,8 @@ tasks:
 finetune: {resolution: 32, holdout: 0.1, head_batch_size: 32, repulsion_images: 10000}
 networks:
   scratch: {backbone: resnet50, mode: scratch, image_size: 32, epochs: 300, lr_drops: [150, 250], augment: shift-flip, head_lr: 0.0001}
-  pretrained ResNet: {backbone: torchvision:resnet50.IMAGENET1K_V2, mode: joint, epochs: 10, augment: crop-flip}
-  pretrained ViT: {backbone: torchvision:vit_b_16.IMAGENET1K_V1, mode: joint, epochs: 10, augment: crop-flip}
+  pretrained ResNet: {backbone: torchvision:resnet50.IMAGENET1K_V2, mode: joint, epochs: 10, augment: crop-flip, exposure_weight: 0}
+  pretrained ViT: {backbone: torchvision:vit_b_16.IMAGENET1K_V1, mode: joint, epochs: 10, augment: crop-flip, exposure_weight: 0}
 methods:
   map: {method: map}
   lle: {method: lle}

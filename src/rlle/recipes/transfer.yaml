@@ -17,7 +17,9 @@ data:
 tasks:
   Food-101: {train: food-train, test: food-test, ood: &ood [svhn, places365, imagenet-o, country211, tiny-imagenet]}
   Stanford Cars: {train: cars-train, test: cars-test, ood: *ood}
-finetune: {mode: joint, epochs: 10, holdout: 0.1, head_batch_size: 32, head_steps: 3000, head_lr: 0.001, backbone_lr: 0.00001, augment: crop-flip}
+finetune:
+  {mode: joint, epochs: 10, holdout: 0.1, head_batch_size: 32, head_steps: 3000, head_lr: 0.001, backbone_lr: 0.00001,
+   augment: crop-flip, exposure_weight: 0}
 networks:
   ResNet-18: {backbone: torchvision:resnet18.IMAGENET1K_V1}
   ResNet-50: {backbone: torchvision:resnet50.IMAGENET1K_V2}
@@ -50,19 +52,31 @@ presets:
       # `skip` keeps these two apart.
       food-train: {source: builtin:food101, local: food101, skip: 25250}
       food-test: {source: builtin:food101, local: food101, limit: 25250}
+      food-third: {source: builtin:food101, local: food101, skip: 25250, limit: 24000}
       imagenet: {source: builtin:tiny-imagenet:test, local: tiny-imagenet, stand_in_for: ImageNet-21k}
       places365: {local: scenes, limit: 10000}
       cifar10-test: {source: builtin:cifar10:test, local: cifar10/test, stand_in_for: SVHN}
     tasks:
-      Food-101: {ood: [places365, cifar10-test]}
+      Food-101:
+        ood: [places365, cifar10-test]
+        methods: [map, lle, rlle, fs-rlle + textures, fs-rlle + imagenet]
+      Food-101 in joint mode:
+        train: food-third
+        test: food-test
+        ood: [places365, cifar10-test]
+        finetune: {mode: joint, epochs: 1, image_size: 64, backbone_lr: 0.0001}
+        methods: [lle, fs-rlle + textures, exposed + textures]
       Stanford Cars: null
-    finetune: {mode: heads, epochs: null, resolution: 64, head_epochs: 5, repulsion_images: 10000}
+    finetune: {mode: heads, epochs: null, image_size: 128, resolution: 64, head_epochs: 5, repulsion_images: 10000}
     networks:
-      ResNet-18: {backbone: resnet18.a1_in1k, image_size: 128}
+      ResNet-18: {backbone: resnet18.a1_in1k}
       ResNet-50: null
       ViT-B/16: null
+    methods:
+      exposed + textures: {method: fs-rlle, repulsion: [textures], exposure_weight: 0.5}
     notes:
-      - The backbone is frozen, and every picture is brought down to 64 pixels. So the accuracy is far below the paper's.
+      - Every picture is brought down to 64 pixels. The backbone is frozen, or trains for one epoch on a third of the images. So the accuracy is far below the paper's.
+      - The row `exposed` has rlle's default loss, and the others have the paper's.
       - With --data, pictures of MiniPlaces take the place of Places365.
       - Food-101 is split at random, in the published proportions. Stanford Cars and the larger networks are left out.
   reduced:

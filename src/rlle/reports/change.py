@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from rlle.core.intervals import Share, share_change_interval
+from rlle.core.intervals import Share, share_change_interval, share_interval
+from rlle.core.kinds import Kind
 from rlle.data.items import Item
 from rlle.data.labels import canonical, without_labels
 from rlle.errors import InputError, listing
@@ -55,6 +56,7 @@ class _Pair:
     items: list[Item]
     before: _Outcomes
     after: _Outcomes
+    label_changed: Tensor  # bool [images]
     trained_on: int | None
     """How many of them the earlier model trained on."""
 
@@ -85,7 +87,7 @@ class EarlierModel:
         scorer = self._scorer
         test = self._pair(known, classes, "In-distribution images")
         strange = {name: self._pair(images, classes, name) for name, images in ood.items()}
-        old_classes = set(map(canonical, scorer.classes))
+        old_classes = set(self._class_names(classes))
         is_shared = torch.tensor([item.label is None or canonical(item.label) in old_classes for item in test.items])
         everything = torch.ones_like(is_shared)
         against: schema.Against = {
@@ -93,13 +95,20 @@ class EarlierModel:
             "n": len(test.items),
             "new_classes": [name for name in classes if canonical(name) not in old_classes],
             **_figures(test.before, everything),
-            "ood": {name: {"caught": _value(Share.of(pair.before.unknown))} for name, pair in strange.items()},
+            "ood": {
+                name: {"caught": _value(Share.of(pair.before.unknown)), "ok_share": _value(Share.of(pair.before.ok))}
+                for name, pair in strange.items()
+            },
             "shared_classes": _figures(test.before, is_shared),
         }
         change: schema.Changes = {
             **_changes(test, everything),
+            "labels_changed": _labels_changed([test, *strange.values()]),
             "ood": {
-                name: {"caught": _change(Share.of(pair.before.unknown), Share.of(pair.after.unknown))}
+                name: {
+                    "caught": _change(Share.of(pair.before.unknown), Share.of(pair.after.unknown)),
+                    "ok_share": _change(Share.of(pair.before.ok), Share.of(pair.after.ok)),
+                }
                 for name, pair in strange.items()
             },
             "shared_classes": _changes(test, is_shared),
@@ -119,9 +128,19 @@ class EarlierModel:
         row_of = {item: row for row, item in enumerate(unlabelled)}
         rows = [row_of[item] for item in earlier.items]
         items = [images.items[row] for row in rows]
-        before = _outcomes(earlier, scorer.classes, list(range(len(rows))), items)
+        old_classes = self._class_names(classes)
+        before = _outcomes(earlier, old_classes, list(range(len(rows))), items)
         after = _outcomes(images, classes, rows, items)
-        return _Pair(images.source, items, before, after, earlier.trained_on)
+        labels = zip(earlier.prediction.labels.tolist(), images.prediction.labels[rows].tolist(), strict=True)
+        changed = torch.tensor([old_classes[old] != canonical(classes[new]) for old, new in labels])
+        return _Pair(images.source, items, before, after, changed, earlier.trained_on)
+
+    def _class_names(self, classes: Sequence[str]) -> list[str]:
+        """Return the earlier model's. Outputs that `attach` only numbered have the names that they got later."""
+        own = list(map(canonical, self._scorer.classes))
+        is_unnamed = own == [str(index) for index in range(len(classes))] and set(own) != set(classes)
+        was_attached = self._scorer.checkpoint.kind is Kind.KEPT
+        return list(map(canonical, classes)) if is_unnamed and was_attached else own
 
     def _limits(self) -> list[str]:
         path = self._scorer.path
@@ -186,6 +205,12 @@ def _changes(pair: _Pair, among: Tensor) -> schema.FigureChanges:
         "ok_error": _change(before["ok_error"], after["ok_error"]),
         "false_alarm_rate": _change(before["false_alarm_rate"], after["false_alarm_rate"]),
     }
+
+
+def _labels_changed(pairs: Sequence[_Pair]) -> schema.Change:
+    changed = torch.cat([pair.label_changed for pair in pairs])
+    interval = share_interval(changed)
+    return {"value": changed.double().mean().item(), "low": interval["low"], "high": interval["high"]}
 
 
 def _change(before: Share | None, after: Share | None) -> schema.Change | None:

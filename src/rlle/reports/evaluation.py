@@ -9,7 +9,7 @@ from typing import Any, cast, get_args
 from torch import Tensor
 
 from rlle.core import metrics
-from rlle.core.calibration import images_for_coverage
+from rlle.core.calibration import images_for_coverage, temper
 from rlle.core.intervals import auroc_interval, bootstrap, mean_interval, share_interval
 from rlle.core.verdicts import Decisions, Verdict, find_thresholds
 from rlle.data.corruptions import SEVERITIES
@@ -58,12 +58,14 @@ def calibration_section(result: Calibrated, targets: Targets, trained_on: int | 
         calibration.alarms(targets.false_alarm),
         find_thresholds(calibration, len(classes), targets).nonconformity,
     )
-    ok, ok_error = ~alarms, None
+    ok, ok_error = calibration.are_ok(targets.false_alarm, limits), None
+    if result.labels is None:
+        ok &= temper(result.raw, calibration.temperature).amax(1) >= calibration.least_log_confidence
     can_be_wrong = result.checkpoint.kind.tells_classes_apart
     labels = result.labels if can_be_wrong else None
     outcomes = calibration.outcomes if can_be_wrong else None
     if outcomes and limits is not None and calibration.nonconformity is not None:
-        ok, correct = ok & outcomes.have_one_label(limits), calibration.predicted == outcomes.labels
+        correct = calibration.predicted == outcomes.labels
         ok_error, covered = _share(~correct[ok]), correct | (calibration.nonconformity <= limits[outcomes.labels])
         warnings = hardly_learnt(outcomes.labels, calibration.predicted, classes)
         warnings += class_warnings(outcomes.labels, alarms, covered, classes, targets, _CALIBRATION_SLACK)

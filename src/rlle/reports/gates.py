@@ -23,7 +23,9 @@ _OPERATORS = {
     "<": operator.lt,
 }
 _LOOKALIKES = str.maketrans({"≥": ">=", "≤": "<=", "\N{MINUS SIGN}": "-"})
-_EXPRESSION = re.compile(r"([^<>]*?[^<>=!\s])\s*([<>=!]=|[<>])\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*(%?)")
+_NUMBER = r"([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*(%?)"
+_OTHER_KEY = r"\.?([a-z_]+\.[^<>=]+|novelty_threshold)"
+_EXPRESSION = re.compile(rf"([^<>]*?[^<>=!\s])\s*([<>=!]=|[<>])\s*(?:{_NUMBER}|{_OTHER_KEY})")
 _MOST_HINTS = 10_000
 _CLASS_BY_CLASS = ("confusion", "passed", "passed_high")
 _MOST_HINTED_CLASSES = 30
@@ -35,25 +37,36 @@ class Gate:
     expression: str
     key: str
     comparison: str
-    limit: float
+    limit: float | str
+    """A number, or the key of another figure."""
 
-    def value_in(self, report: Mapping[str, object], *, null_sections: bool = False) -> Any:
-        """Return what the key names. With `null_sections`, every key of a section that is null is null too."""
-        for value in _values_at(report, self.key, null_sections):
-            if isinstance(parts := _by_name(value), dict):
-                raise self._refusal(f"{self.key} is not a number. It holds {listing(parts, 8)}.")
-            return value
-        raise self._refusal(f"the report has no {self.key}.{_hint(self.key, [*islice(_keys(report), _MOST_HINTS)])}")
+    def require_keys(self, report: Mapping[str, object]) -> None:
+        """Refuse a key that the report, or its outline, lacks."""
+        for key in (self.key, self.limit):
+            if isinstance(key, str):
+                self._value_in(report, key)
 
     def check(self, report: Mapping[str, object]) -> GateResult:
-        value = self.value_in(report, null_sections=True)
+        value = self._number_in(report, self.key)
+        limit = self._number_in(report, self.limit) if isinstance(self.limit, str) else self.limit
+        passed = _OPERATORS[self.comparison](value, limit)
+        return {"expression": self.expression, "value": value, "limit": limit, "passed": passed}
+
+    def _value_in(self, report: Mapping[str, object], key: str, *, null_sections: bool = False) -> Any:
+        """Return what the key names. With `null_sections`, every key of a section that is null is null too."""
+        for value in _values_at(report, key, null_sections):
+            if isinstance(parts := _by_name(value), dict):
+                raise self._refusal(f"{key} is not a number. It holds {listing(parts, 8)}.")
+            return value
+        raise self._refusal(f"the report has no {key}.{_hint(key, [*islice(_keys(report), _MOST_HINTS)])}")
+
+    def _number_in(self, report: Mapping[str, object], key: str) -> float:
+        value = self._value_in(report, key, null_sections=True)
         if value is None:
-            raise self._refusal(
-                f"{self.key} is null. It needs labels, images that it applies to, and a calibrated model."
-            )
+            raise self._refusal(f"{key} is null. It needs labels, images that it applies to, and a calibrated model.")
         if isinstance(value, bool) or not isinstance(value, int | float):
-            raise self._refusal(f"{self.key} is not a number.")
-        return {"expression": self.expression, "value": value, "passed": _OPERATORS[self.comparison](value, self.limit)}
+            raise self._refusal(f"{key} is not a number.")
+        return value
 
     def _refusal(self, reason: str) -> InputError:
         return InputError(f"Can't check --require '{self.expression}': {reason}")
@@ -65,12 +78,14 @@ def parse_gates(expressions: str | Iterable[str]) -> list[Gate]:
 
 def _parse(expression: str) -> Gate:
     match = _EXPRESSION.fullmatch(expression.translate(_LOOKALIKES))
-    if not match or not math.isfinite(float(match[3])):
+    if not match or not math.isfinite(float(match[3] or 0)):
         raise InputError(
-            f"--require can't be '{expression}'. Write a key, one of {' '.join(_OPERATORS)} and a number, "
-            f"in quotes so that the shell leaves it alone: {_EXAMPLE}."
+            f"--require can't be '{expression}'. Write a key, one of {' '.join(_OPERATORS)} and a number or another "
+            f"key, in quotes so that the shell leaves it alone: {_EXAMPLE}."
         )
-    key, comparison, number, percent = match.groups()
+    key, comparison, number, percent, other_key = match.groups()
+    if other_key:
+        return Gate(expression, key.removeprefix("."), comparison, other_key)
     # Dividing floats would put 57% just below 0.57.
     return Gate(expression, key.removeprefix("."), comparison, float(Decimal(number) / (100 if percent else 1)))
 

@@ -70,13 +70,12 @@ def unchanged_calibration_section(model: Checkpoint, targets: Targets) -> schema
     calibration = model.calibration
     assert calibration is not None
     outcomes = calibration.outcomes
-    ok = ~calibration.alarms(targets.false_alarm)
     accuracy = None
     ok_error = None
     limits = find_thresholds(calibration, len(model.classifier.classes), targets).nonconformity
+    ok = calibration.are_ok(targets.false_alarm, limits)
     if outcomes and limits is not None and model.kind.tells_classes_apart:
         correct = calibration.predicted == outcomes.labels
-        ok &= outcomes.have_one_label(limits)
         accuracy = correct.double().mean().item()
         ok_error = (~correct[ok]).double().mean().item() if ok.any() else None
     return {

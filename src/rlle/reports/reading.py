@@ -141,6 +141,7 @@ def differences(report: schema.EvaluateReport) -> list[Difference]:
     candidates = [(title, against[key], changes[key], more_is_better) for key, title, more_is_better in _COMPARED]
     for name, figures in against["ood"].items():
         candidates.append((f"Caught of {name}", figures["caught"], changes["ood"][name]["caught"], True))
+        candidates.append((f"Ok of {name}", figures["ok_share"], changes["ood"][name]["ok_share"], False))
     if against["new_classes"]:
         before = against["shared_classes"]["accuracy"]
         candidates.insert(1, ("Accuracy on shared classes", before, changes["shared_classes"]["accuracy"], True))

@@ -249,7 +249,7 @@ class Against(ComparedFigures):
     model: ModelInfo
     n: int
     new_classes: list[str]
-    ood: dict[OodName, dict[Literal["caught"], float | None]]
+    ood: dict[OodName, dict[Literal["caught", "ok_share"], float | None]]
     shared_classes: ComparedFigures
 
 
@@ -261,7 +261,9 @@ class FigureChanges(TypedDict):
 
 
 class Changes(FigureChanges):
-    ood: dict[OodName, dict[Literal["caught"], Change | None]]
+    labels_changed: Change
+    """The share of all the images, with those of the OOD sets, whose label differs between the two models."""
+    ood: dict[OodName, dict[Literal["caught", "ok_share"], Change | None]]
     shared_classes: FigureChanges
     """Without the images of classes that the earlier model lacks."""
 
@@ -269,6 +271,7 @@ class Changes(FigureChanges):
 class GateResult(TypedDict):
     expression: str
     value: float
+    limit: float
     passed: bool
 
 

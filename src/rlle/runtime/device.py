@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import loky
 import torch
@@ -40,6 +40,8 @@ class Compute:
     workers: int
     """How many images are decoded at once."""
     runtime: Runtime = "torch"
+    precision_is_auto: bool = False
+    """The user left the precision open."""
 
     @property
     def processes(self) -> int:
@@ -56,6 +58,10 @@ class Compute:
     @property
     def dtype(self) -> torch.dtype:
         return _DTYPES[self.float_precision]
+
+    def in_float32(self) -> "Compute":
+        """For a network that keeps its predictions: half precision changes the label of an image near a boundary."""
+        return replace(self, precision="fp32") if self.precision_is_auto else self
 
     def batch_size_at(self, size: tuple[int, int]) -> int:
         multiple = max(1, _USUAL_PIXELS // (size[0] * size[1]) // 4)
@@ -90,6 +96,7 @@ def choose_compute(settings: RuntimeSettings) -> Compute:
         batch_size=settings.batch_size,
         workers=max(1, max(2, workers) if settings.workers is None else settings.workers),
         runtime=runtime,
+        precision_is_auto=settings.precision == "auto",
     )
 
 

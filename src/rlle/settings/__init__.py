@@ -18,9 +18,9 @@ from rlle.settings.fields import Count, Settings, Text, Trait, setting
 from rlle.settings.fields import PathLike as PathLike
 
 Method = Literal["fs-rlle", "rlle", "lle", "map", "sub-ensemble"]
-Mode = Literal["heads", "joint", "scratch"]
+Mode = Literal["heads", "branch", "joint", "scratch"]
 Runtime = Literal["torch", "openvino"]
-Novelty = Literal["fused", "guided", "local", "epistemic", "total"]
+Novelty = Literal["fused", "guided", "trained", "local", "epistemic", "total"]
 RepulsionSpace = Literal["probabilities", "logits"]
 Framing = Literal["crop", "squash", "pad"]
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
@@ -40,10 +40,11 @@ HEAD_BATCH_SIZES = (32, 256)
 QUICK_HEAD_STEPS, LONG_HEAD_STEPS = 750, 3000
 USUAL_HOLDOUT = 0.15
 BACKBONE_EPOCHS = {"joint": 3, "scratch": 50}
-STEP_BATCH_SIZE = {"joint": 32, "scratch": 128}
+STEP_BATCH_SIZE = {"branch": 32, "joint": 32, "scratch": 128}
 BACKBONE_LR = {"joint": 1e-5, "sgd": 0.1, "adam": 1e-3}
-LEAST_REPULSION_WEIGHT = 0.005
-REPULSION_IMAGES = {"heads": 1000, "joint": 10_000, "scratch": 10_000}  # Heads mode usually runs on a CPU.
+LEAST_REPULSION_WEIGHT, EXPOSED_REPULSION_WEIGHT = 0.005, 0.05
+# Heads mode usually runs on a CPU.
+REPULSION_IMAGES = {"heads": 1000, "branch": 10_000, "joint": 10_000, "scratch": 10_000}
 
 # The sections of a command's help, in order.
 PANELS = ("Backbone", "Images", "Training", "From scratch", "More measurements", "Running")
@@ -70,7 +71,7 @@ _groups = partial(
     "COLUMN_OR_REGEX",
 )
 _moved_train = partial(setting, (), "Where the model's training images are now. Repeatable.", "SRC", shown="as stored")
-_not_frozen = partial(setting, traits=Trait.TRAINS_BACKBONE, modes=("joint", "scratch"))
+_not_frozen = partial(setting, traits=Trait.TRAINS_BACKBONE, modes=("branch", "joint", "scratch"))
 _from_scratch = partial(setting, panel=SCRATCH, traits=Trait.TRAINS_BACKBONE, modes=("scratch",))
 
 
@@ -85,7 +86,8 @@ class RuntimeSettings(Settings):
     device: str = setting("auto", "Where to run: auto, cpu, cuda, cuda:N or mps.", "NAME", RUNNING, Trait.MAY_CHANGE)
     precision: Literal["auto", "fp32", "bf16", "fp16", "int8"] = setting(
         "auto",
-        "The backbone's number format. auto picks bf16 where the hardware supports it. int8 needs the openvino extra.",
+        "The backbone's number format. auto is bf16 where the hardware has it, and fp32 for a network that keeps its "
+        "predictions. int8 needs the openvino extra.",
         panel=RUNNING,
     )
     batch_size: Count | None = setting(
@@ -261,7 +263,6 @@ class TrainingSettings(Settings):
     repulsion_space: RepulsionSpace = setting(
         "probabilities", "Which outputs of the heads repel each other.", panel=TRAINING, methods=("fs-rlle",)
     )
-    augment: Augmentation = _not_frozen("crop", "The data augmentation while a backbone trains.", panel=TRAINING)
     optimizer: Literal["sgd", "adam"] = _from_scratch("sgd", "The optimiser that trains a network from scratch.")
     scratch_decay: fields.NonNegative = _from_scratch(5e-4, "The L2 weight decay of --optimizer.", "X")
     compile: Literal["auto", "always", "never"] = _not_frozen(
@@ -323,8 +324,9 @@ class FinetuneSettings(TrainingSettings, RuntimeSettings, _NetworkSettings):
     )
     mode: Literal["auto", Mode] = setting(
         "auto",
-        "heads freezes the backbone, joint finetunes it too, and scratch trains it from random weights. "
-        "auto is heads on a CPU and joint on a GPU.",
+        "branch keeps a network's predictions, and trains a copy of its last stage. heads freezes the backbone, joint "
+        "finetunes it too, and scratch trains it from random weights. auto keeps the predictions of a network that "
+        "knows the classes; else it is heads on a CPU and joint on a GPU.",
         panel=TRAINING,
     )
     epochs: Count | None = setting(
@@ -333,7 +335,7 @@ class FinetuneSettings(TrainingSettings, RuntimeSettings, _NetworkSettings):
         "N",
         TRAINING,
         Trait.TRAINS_BACKBONE,
-        "{joint} in joint mode, {scratch} from scratch".format(**BACKBONE_EPOCHS),
+        "up to 10 for a branch, {joint} in joint mode, {scratch} from scratch".format(**BACKBONE_EPOCHS),
     )
     heads: fields.HeadCount | None = setting(None, _HEADS, "N", shown=f"{DEFAULT_HEADS}, or as --model has; 1 a member")
     head_epochs: Count = setting(10, "Train the heads for at least this many epochs.", "N", TRAINING)
@@ -344,6 +346,20 @@ class FinetuneSettings(TrainingSettings, RuntimeSettings, _NetworkSettings):
         TRAINING,
         shown=f"{QUICK_HEAD_STEPS}; {LONG_HEAD_STEPS} with another --head-lr",
     )
+    augment: Augmentation | None = _not_frozen(
+        None,
+        "The data augmentation while a backbone trains.",
+        panel=TRAINING,
+        shown="crop; shift for a pretrained network of up to 64 pixels",
+    )
+    exposure_weight: fields.NonNegative = setting(
+        0.5,
+        "The weight of the term that makes the heads' mean unsure on the repulsion images. 0 is the paper's loss.",
+        "G",
+        TRAINING,
+        modes=("branch", "joint"),
+        methods=("fs-rlle",),
+    )
     head_batch_size: Count | None = setting(
         None, "Training images in each step of the heads.", "N", TRAINING, shown="{} to {}".format(*HEAD_BATCH_SIZES)
     )
@@ -352,14 +368,16 @@ class FinetuneSettings(TrainingSettings, RuntimeSettings, _NetworkSettings):
         "The learning rate of the backbone.",
         "RATE",
         TRAINING,
-        shown="{joint}; from scratch {sgd} with sgd, {adam} with adam".format(**BACKBONE_LR),
+        shown="{joint}; for a branch, by its width; from scratch {sgd} with sgd, {adam} with adam".format(
+            **BACKBONE_LR
+        ),
     )
     repulsion_weight: fields.Weight | None = setting(
         None,
         "The repulsion's weight in the loss: a number, or 1/N for one over the number of training images.",
         "G",
         TRAINING,
-        shown=f"{LEAST_REPULSION_WEIGHT}, or 1/N if that is more",
+        shown=f"{LEAST_REPULSION_WEIGHT}, or {EXPOSED_REPULSION_WEIGHT} with exposure, or 1/N if that is more",
         methods=("fs-rlle", "rlle"),
     )
     novelty: Novelty | None = setting(
@@ -367,7 +385,7 @@ class FinetuneSettings(TrainingSettings, RuntimeSettings, _NetworkSettings):
         _NOVELTY,
         panel=TRAINING,
         traits=Trait.MAY_CHANGE,
-        shown="fused; guided with --unknown; local for one class",
+        shown="fused; guided with --unknown; trained for a network that knows the classes; local for one class",
     )
     lr_drops: fields.Epochs | None = _from_scratch(
         None, "The epochs after which the learning rate falls to a tenth, or none.", "N,...", shown="at 50% and 80%"

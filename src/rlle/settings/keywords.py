@@ -15,7 +15,7 @@ class RuntimeOptions(TypedDict, total=False):
 
 class ModelOptions(TypedDict, total=False):
     model: PathLike | None
-    novelty: Literal["fused", "guided", "local", "epistemic", "total"] | None
+    novelty: Literal["fused", "guided", "trained", "local", "epistemic", "total"] | None
     bit_depth: int | None
     resolution: int | None
 
@@ -88,7 +88,7 @@ class ReviewOptions(RuntimeOptions, ModelOptions, total=False):
 
 
 class ScorerOptions(RuntimeOptions, total=False):
-    novelty: Literal["fused", "guided", "local", "epistemic", "total"] | None
+    novelty: Literal["fused", "guided", "trained", "local", "epistemic", "total"] | None
     bit_depth: int | None
     resolution: int | None
     false_alarm: float | None
@@ -148,7 +148,6 @@ class FinetuneOptions(AttachOptions, RuntimeOptions, ModelOptions, total=False):
     head_lr: float | None
     weight_decay: float | None
     repulsion_space: Literal["probabilities", "logits"] | None
-    augment: Literal["crop", "crop-flip", "shift", "shift-flip", "none"] | None
     optimizer: Literal["sgd", "adam"] | None
     scratch_decay: float | None
     compile: Literal["auto", "always", "never"] | None
@@ -162,10 +161,12 @@ class FinetuneOptions(AttachOptions, RuntimeOptions, ModelOptions, total=False):
     repulsion: PathLike | Sequence[PathLike] | None
     repulsion_images: int | None
     method: Literal["fs-rlle", "rlle", "lle", "map", "sub-ensemble"] | None
-    mode: Literal["auto", "heads", "joint", "scratch"] | None
+    mode: Literal["auto", "heads", "branch", "joint", "scratch"] | None
     epochs: int | None
     head_epochs: int | None
     head_steps: int | None
+    augment: Literal["crop", "crop-flip", "shift", "shift-flip", "none"] | None
+    exposure_weight: float | None
     head_batch_size: int | None
     backbone_lr: float | None
     repulsion_weight: float | str | None

@@ -43,7 +43,9 @@ def attach(backbone: str, **options: Unpack[AttachOptions]) -> ModelInfo:
     heads = heads_around(*layer, settings.heads, torch.Generator().manual_seed(settings.seed))
     classifier = headless.with_heads(heads, headless.classes)
     if images:
-        features = Extractor(classifier, choose_compute(RuntimeSettings())).extract(images, "Labelled images")
+        features = Extractor(classifier, choose_compute(RuntimeSettings()).in_float32()).extract(
+            images, "Labelled images"
+        )
         show_accuracy(OwnHead(linear_layer(*layer), headless.classes), features.require_any("--data"), strict=True)
     checkpoint = Checkpoint.uncalibrated(classifier, keeps_layer=True)
     with sole_writer(output):

@@ -80,7 +80,7 @@ def evaluate(
     choices = Choices.of(checkpoint, settings)
     keys["operating_points"] = choices.outline(list(named))
     for gate in gates:  # A mistyped key should not cost a pass over the images.
-        gate.value_in({**keys, **head})
+        gate.require_keys({**keys, **head})
 
     features = scorer.features(items, source.name, "In-distribution images")
     training = scorer.features(train_items, train.name, "Training images") if train else None

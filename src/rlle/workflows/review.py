@@ -98,7 +98,8 @@ def _most_novel(pool: Source, training: Features, scorer: Scorer, count: int) ->
     novelty = scorer.predict(new).novelty
     anchors = checkpoint.landmarks.anchors if checkpoint.landmarks else None
     groups = groups_of_shots(new, novelty, count, scorer)
-    shown = new.at(most_informative(novelty, new.values, count, anchors, groups))
+    features = checkpoint.classifier.heads.network_features(new.values)
+    shown = new.at(most_informative(novelty, features, count, anchors, groups))
     if len(shown) < min(count, len(new)):
         log.info("Showing %d of %d images. The others are near-copies, or of the same groups.", len(shown), len(new))
 

@@ -36,7 +36,7 @@ def select(*sources: PathLike, n: int, **options: Unpack[SelectOptions]) -> list
     prediction = scorer.predict(distinct)
     worth = prediction.uncertainty.epistemic if by_disagreement else prediction.novelty
     anchors = checkpoint.landmarks.anchors if checkpoint.landmarks else None
-    rows = most_informative(worth, distinct.values, settings.n, anchors)
+    rows = most_informative(worth, checkpoint.classifier.heads.network_features(distinct.values), settings.n, anchors)
     if len(rows) < settings.n:
         log.warning("Without near-copies, %s holds only %d images.", pool.name, len(rows))
     failures = [Score(path=path, error=error) for path, error in scorer.extractor.reader.unreadable]

@@ -12,6 +12,8 @@ _STRETCH = 0.1
 _SHIFT = 0.1
 # `shift` moves by whole pixels and never resamples: up to 4 in 32, as is usual for CIFAR.
 _SIDE_OVER_PADDING = 8
+# The largest share of a pixel that is replaced by the mean around it.
+_MOST_BLUR = 0.5
 
 
 def augment(images: Tensor, kind: Augmentation, batch: int | None = None, rows: slice = slice(None)) -> Tensor:
@@ -36,6 +38,17 @@ def augment(images: Tensor, kind: Augmentation, batch: int | None = None, rows: 
     grid = _grid(to_device(affine.contiguous(), images.device), *images.shape[2:])
     warped = torch.nn.functional.grid_sample(images, grid, padding_mode="reflection", align_corners=False)
     return warped.contiguous(memory_format=memory_format_on(images.device))
+
+
+def softened(images: Tensor, chosen: range, batch: int, rows: slice = slice(None)) -> Tensor:
+    """Blur the `chosen` images of a batch a little, each by its own amount. `batch` and `rows` are as for `augment`.
+
+    Repulsion images often came through another resize. A network would learn to know them by their sharpness alone.
+    """
+    amounts = torch.zeros(batch)
+    amounts[chosen.start : chosen.stop].uniform_(0, _MOST_BLUR)
+    blurred = torch.nn.functional.avg_pool2d(images, 3, stride=1, padding=1, count_include_pad=False)
+    return images.lerp(blurred, to_device(amounts[rows].contiguous(), images.device)[:, None, None, None])
 
 
 def _grid(affine: Tensor, height: int, width: int) -> Tensor:

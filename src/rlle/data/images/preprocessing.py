@@ -19,7 +19,7 @@ Byte = Annotated[int, Field(ge=0, le=255)]
 BLACK = (0, 0, 0)
 # Pillow resizes a smaller picture before PyTorch has been called.
 _LEAST_PIXELS_FOR_TORCH = 128 * 128
-_SINCE_FORMAT_3 = {"framing", "fill", "floor_crop", "full_decode", "bgr"}
+_OPTIONAL = {"resolution", "framing", "fill", "floor_crop", "full_decode", "bgr"}
 
 
 def _implied_framing(resize: object) -> Framing:
@@ -59,17 +59,12 @@ class Preprocessing(BaseModel):
         return {"framing": _implied_framing(values.get("resize"))} | values if isinstance(values, dict) else values
 
     @model_serializer(mode="wrap")
-    def _as_in_format_1(self, serialise: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Later formats' fields are written only where they are in use."""
+    def _without_unused(self, serialise: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """The optional fields are written only where they are in use. A model's id depends on that."""
         values: dict[str, Any] = serialise(self)
         if self.framing == _implied_framing(self.resize):
             values.pop("framing", None)
-        return {key: value for key, value in values.items() if value or key not in {"resolution", *_SINCE_FORMAT_3}}
-
-    @property
-    def format(self) -> int:
-        """The oldest checkpoint format that can hold this."""
-        return 3 if _SINCE_FORMAT_3 & self.model_dump().keys() else 2 if self.resolution else 1
+        return {key: value for key, value in values.items() if value or key not in _OPTIONAL}
 
     def described(self) -> dict[str, Any]:
         """Return the fields for a report or an exported model, which always name the framing."""

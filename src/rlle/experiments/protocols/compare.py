@@ -101,6 +101,11 @@ class _Table:
         return self.recipe.finetune | self.task.finetune | self.recipe.networks[self.network_name]
 
     @property
+    def methods(self) -> dict[str, dict[str, Any]]:
+        wanted = self.task.methods or self.recipe.methods
+        return {name: method for name, method in self.recipe.methods.items() if name in wanted}
+
+    @property
     def from_scratch(self) -> bool:
         return self.shared.get("mode") == "scratch"
 
@@ -120,7 +125,7 @@ class _Table:
         return f"`{self.shared.get('backbone')}` in `{self.shared.get('mode', 'auto')}` mode."
 
     def check(self) -> None:
-        for method in self.recipe.methods.values():
+        for method in self.methods.values():
             merge_settings(None, self.shared | method)
         self.task.check_corrupted()
         if self.trained:
@@ -129,7 +134,7 @@ class _Table:
     def choose_weights(self) -> dict[str, ChosenWeight]:
         """Apply the recipe's rule with the first seed. The other seeds take the same weights."""
         chosen = {}
-        for name, method in self.recipe.methods.items():
+        for name, method in self.methods.items():
             settings = merge_settings(None, self.shared | method)
             is_open = settings.method in (None, "fs-rlle") and settings.repulsion_weight is None
             if self.recipe.weight_rule and is_open and self._can_train(method):
@@ -138,7 +143,7 @@ class _Table:
 
     def measure(self, seed: int, chosen: dict[str, ChosenWeight]) -> list[Measurement]:
         measurements = []
-        for name, method in self.recipe.methods.items():
+        for name, method in self.methods.items():
             if not self._can_train(method):
                 continue
             weight = chosen[name].weight if name in chosen else None

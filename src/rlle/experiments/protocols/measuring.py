@@ -49,6 +49,8 @@ class Task(RecipeSection):
     """As for `evaluate --corrupted`, or `generated`."""
     corruption_images: Count | None = None
     finetune: Finetuning = {}
+    methods: tuple[str, ...] = ()
+    """The rows of its tables. By default, all the recipe's."""
     trained: TrainedNetwork | None = None
     """A published network, in place of the one that would be trained from scratch."""
 

@@ -1,8 +1,7 @@
-"""The loop that trains a backbone, on one device or on several, and its optimisers."""
+"""The loop that trains a backbone, on one device or on several."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
-from dataclasses import dataclass
 from itertools import islice
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import update_bn
 
-from rlle.data.images.augmentation import augment
+from rlle.data.images.augmentation import augment, softened
 from rlle.data.items import digest_of
 from rlle.errors import InputError
 from rlle.finetuning.plan import Plan
@@ -18,6 +17,7 @@ from rlle.finetuning.training.batches import BatchLoader
 from rlle.finetuning.training.compiling import compiled_or_plain
 from rlle.finetuning.training.graphing import Gradients, Graphed, can_graph
 from rlle.finetuning.training.objective import BatchShard, DivergenceCheck, Objective
+from rlle.finetuning.training.optimisation import OPTIMISATIONS, trainable
 from rlle.finetuning.training.resuming import Snapshots, uninterrupted
 from rlle.finetuning.training.schedule import Schedule
 from rlle.inference.cpu.folding import laid_out
@@ -26,54 +26,11 @@ from rlle.models.graft import example_images
 from rlle.runtime.events import log, progress
 from rlle.runtime.ranks import ranks
 
-_WARM_UP = 0.1
-_MOMENTUM = 0.9
 _CHECK_EVERY = 50
 _STEPS_TO_SETTLE = 200
 _BATCHES_TO_MEASURE = 8
 # Compiling takes about a minute, which a run of this many pixels on one GPU should win back.
 _PIXELS_WORTH_COMPILING = 500_000 * 224 * 224
-
-
-@dataclass(frozen=True)
-class Optimisation:
-    title: str
-    optimizer: torch.optim.Optimizer
-    """Each of its groups has a `full_lr`."""
-    rate: Callable[[int], float]
-    """Maps a step to the share of the full learning rate."""
-    frozen_statistics: bool
-    """Whether BatchNorm keeps its running statistics."""
-
-
-def joint_optimisation(classifier: Classifier, plan: Plan, schedule: Schedule) -> Optimisation:
-    """Finetune the backbone and the heads together, each at its own rate."""
-    backbone = list(classifier.backbone.parameters())
-    groups = [
-        {"params": list(classifier.heads.parameters()), "full_lr": plan.head_lr},
-        {"params": [p for p in backbone if p.ndim > 1], "full_lr": plan.backbone_lr},
-        # Biases and the gains of norms are not pulled towards zero.
-        {"params": [p for p in backbone if p.ndim <= 1], "full_lr": plan.backbone_lr, "weight_decay": 0.0},
-    ]
-    optimizer = torch.optim.AdamW(groups, weight_decay=plan.weight_decay, fused=True)
-    return Optimisation("Finetuning the backbone", optimizer, lambda step: schedule.rate(step, warm_up=_WARM_UP), True)
-
-
-def scratch_optimisation(classifier: Classifier, plan: Plan, schedule: Schedule) -> Optimisation:
-    """Train everything at one rate, which falls to a tenth at each drop."""
-    groups = [{"params": list(classifier.parameters()), "full_lr": plan.backbone_lr}]
-    optimizer: torch.optim.Optimizer
-    if plan.optimizer == "sgd":
-        optimizer = torch.optim.SGD(groups, momentum=_MOMENTUM, weight_decay=plan.scratch_decay, fused=True)
-        # The fused step would leave this uninitialised if the loss scaler skipped the first update.
-        for parameter in classifier.parameters():
-            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-    else:
-        optimizer = torch.optim.Adam(groups, weight_decay=plan.scratch_decay, fused=True)
-    drops = [round(share * schedule.steps) for share in plan.lr_drops]
-    return Optimisation(
-        "Training the backbone", optimizer, lambda step: 0.1 ** sum(step >= drop for drop in drops), False
-    )
 
 
 class BackboneTrainer:
@@ -86,7 +43,7 @@ class BackboneTrainer:
                 f"This run needs batches of {least} training images or more, and has {schedule.labelled}. "
                 "Raise --batch-size, which counts the images of all ranks."
             )
-        compute = plan.compute
+        compute = plan.training_compute
         self._classifier = classifier
         self._objective = objective
         self._schedule = schedule
@@ -94,13 +51,13 @@ class BackboneTrainer:
         self._compute = compute
         laid_out(classifier.to(compute.device))
         self._normalise = Normalise(classifier.preprocessing).to(compute.device)
-        optimisation = scratch_optimisation if plan.mode == "scratch" else joint_optimisation
-        self._optimisation = optimisation(classifier, plan, schedule)
+        self._optimisation = OPTIMISATIONS[plan.mode](classifier, plan, schedule)
         self._scaler = torch.GradScaler(compute.device.type, enabled=compute.precision == "fp16")
-        self._shard = BatchShard(ranks(), schedule.labelled, schedule.examples) if ranks().count > 1 else None
+        whole = BatchShard(ranks(), schedule.labelled, schedule.examples, schedule.unlabelled)
+        self._shard = whole if ranks().count > 1 else None
         own_rows = range(schedule.images_per_step)[ranks().share]
         self._own_examples = sum(row >= schedule.labelled + schedule.unlabelled for row in own_rows)
-        self._network: Callable[[Tensor], Tensor] = classifier
+        self._network: Callable[[Tensor], Tensor] = self._optimisation.network
         self._gradients: Gradients = self._plain_gradients
         self._done = 0
 
@@ -140,6 +97,9 @@ class BackboneTrainer:
         # Seeding each step makes augmentation and dropout the same after a resume.
         self._seed(f"{schedule.seed} {step}")
         images = augment(self._normalise(pixels), self._plan.augment, schedule.images_per_step, ranks().share)
+        if self._objective.exposure:
+            repelling = range(schedule.labelled, schedule.labelled + schedule.unlabelled)
+            images = softened(images, repelling, schedule.images_per_step, ranks().share)
         if not ranks().is_main:
             self._seed(f"{schedule.seed} {step} {ranks().index}")
         loss = self._gradients(images, labels)
@@ -179,14 +139,11 @@ class BackboneTrainer:
         device = self._compute.device
         classifier = self._classifier
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), torch.enable_grad():
-            self._network = self._compiled(self._distributed(classifier))
+            self._network = self._compiled(self._distributed(self._optimisation.network))
             # Several ranks exchange their gradients through the host.
             if can_graph(device) and ranks().count == 1 and self._plan.compile != "never":
-                self._gradients = Graphed(self._plain_gradients, list(classifier.parameters()))
-            if self._optimisation.frozen_statistics:
-                classifier.train()
-            else:
-                nn.Module.train(classifier)
+                self._gradients = Graphed(self._plain_gradients, trainable(classifier))
+            self._optimisation.start_training()
             try:
                 yield
             except BaseException as stop:
@@ -199,19 +156,17 @@ class BackboneTrainer:
                     log.warning("Stopped after step %d. Run the same command with --resume to go on.", self._done)
                 raise
             finally:
-                self._network = classifier.eval()
+                self._network = self._optimisation.network.eval()
                 self._gradients = self._plain_gradients  # A graph holds on to a whole step's memory.
 
-    def _distributed(self, classifier: Classifier) -> nn.Module:
+    def _distributed(self, network: nn.Module) -> nn.Module:
         if ranks().count == 1:
-            return classifier
-        example = example_images(classifier.preprocessing.size).to(self._compute.device)
-        gradients = torch.autograd.grad(
-            classifier.eval()(example).sum(), list(classifier.parameters()), allow_unused=True
-        )
+            return network
+        example = example_images(self._classifier.preprocessing.size).to(self._compute.device)
+        gradients = torch.autograd.grad(network.eval()(example).sum(), trainable(network), allow_unused=True)
         unused = any(gradient is None for gradient in gradients)
-        ranks().broadcast(classifier)
-        return DistributedDataParallel(classifier, find_unused_parameters=unused, broadcast_buffers=False)
+        ranks().broadcast(network)
+        return DistributedDataParallel(network, find_unused_parameters=unused, broadcast_buffers=False)
 
     def _compiled(self, network: nn.Module) -> Callable[[Tensor], Tensor]:
         schedule = self._schedule

@@ -15,6 +15,8 @@ from rlle.settings import Method, RepulsionSpace
 
 _PRIOR_DEVIATION = 2.0
 EXAMPLE_WEIGHT = 0.03
+_LOGIT_WEIGHT = 1.0
+_LEAST_LOGIT_VARIANCE = 0.1
 
 
 @dataclass(frozen=True)
@@ -22,11 +24,15 @@ class Objective:
     """mean_i [ CE(f_i(x), y) + weight * log sum_j k(u_i, stopgrad(u_j)) ], after Steger et al., arXiv 2412.15758.
 
     The particle u_i is head i's outputs on the repulsion images for `fs-rlle`, and its parameters for `rlle`.
+
+    With `exposure`, the heads' mean must also be unsure on those images, as in outlier exposure (Hendrycks et al.,
+    2019). The kernel makes them get there by disagreeing.
     """
 
     method: Method
     weight: float
     space: RepulsionSpace = "probabilities"
+    exposure: float = 0.0
 
     def __call__(
         self,
@@ -68,6 +74,10 @@ class Objective:
         for weight, rows in terms:
             if shard or rows.stop > rows.start:  # Every rank joins the exchange, even one that has no such rows.
                 loss = loss + weight * self._repulsion(logits[rows], None if kept is None else kept[rows], shard)
+        if self.exposure and len(logits) > len(targets):
+            rows = slice(len(targets), len(logits))
+            share = shard.ranks.count * len(logits[rows]) / (shard.unlabelled + shard.examples) if shard else 1
+            loss = loss + self.exposure * share * _exposure(logits[rows], None if kept is None else kept[rows])
         return loss
 
     def _nll(self, logits: Tensor, targets: Tensor, kept: Tensor | None) -> Tensor:
@@ -87,6 +97,40 @@ class Objective:
         if shard:  # The kernel spans the whole batch.
             return shard.ranks.count * repulsion_at(shard.ranks.all_reduce(distances))
         return repulsion_at(distances).sum()
+
+
+def _exposure(logits: Tensor, kept: Tensor | None) -> Tensor:
+    """Return the images' mean KL(uniform || the heads' mean), for logits [images(, ensembles), heads, classes]."""
+    heads, classes = logits.shape[-2:]
+    log_mean = logits.log_softmax(-1).logsumexp(-2) - math.log(heads)
+    divergences = -log_mean.mean(-1) - math.log(classes)
+    return divergences.mean() if kept is None else (divergences * kept / kept.sum(0).clamp_min(1)).sum()
+
+
+class BranchObjective(Objective):
+    """The same for a branch, whose targets are the network's own outputs. Labels play no part.
+
+    The logits are [batch, 1 + heads, classes], with the network's first. The heads' mean also follows those logits
+    themselves. That keeps what the network knows of the classes that it did not choose.
+    """
+
+    def __call__(
+        self,
+        heads: Heads,
+        logits: Tensor,
+        targets: Tensor,
+        shard: "BatchShard | None" = None,
+        *,
+        examples: int = 0,
+        kept: Tensor | None = None,
+    ) -> Tensor:
+        own = logits[: len(targets), 0].detach()
+        loss = super().__call__(heads, logits[:, 1:], own.softmax(1), shard, examples=examples)
+        # Each image by its own spread, so that the ranks' parts add up.
+        errors = (logits[: len(targets), 1:].mean(1) - own).var(1) / own.var(1).clamp_min(_LEAST_LOGIT_VARIANCE)
+        return loss + _LOGIT_WEIGHT * errors.mean() * (
+            shard.ranks.count * len(targets) / shard.labelled if shard else 1
+        )
 
 
 class GaussianObjective(Objective):
@@ -111,6 +155,7 @@ class BatchShard:
     ranks: Ranks
     labelled: int
     examples: int = 0
+    unlabelled: int = 0
 
 
 class DivergenceCheck:

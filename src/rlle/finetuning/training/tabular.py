@@ -82,8 +82,9 @@ def fit_heads(
     outside_fold = folds[:, None] != torch.arange(int(folds.max()) + 1)
     kept = torch.cat([torch.ones(len(folds), 1), outside_fold], dim=1).to(device)  # [images, ensembles]
     copies = kept.shape[1]
-    stacked = heads_from(heads.weight.repeat(copies, 1, 1), heads.bias.repeat(copies, 1))
-    ensembles = list(map(heads_from, stacked.weight.chunk(copies), stacked.bias.chunk(copies)))  # They share memory.
+    stacked = heads.with_weights(heads.weight.repeat(copies, 1, 1), heads.bias.repeat(copies, 1))
+    # These share their memory with it.
+    ensembles = list(map(heads.with_weights, stacked.weight.chunk(copies), stacked.bias.chunk(copies)))
 
     def loss_of(rows: Tensor) -> Tensor:
         logits = stacked(batch_of(features, rows, device))

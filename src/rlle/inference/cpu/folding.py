@@ -1,16 +1,15 @@
 """A copy of a backbone for inference, with each BatchNorm folded into the convolution before it."""
 
-import copy
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
-from itertools import chain
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from rlle.inference.cpu.packing import Packed, can_pack
+from rlle.models.light_copy import light_copy
 from rlle.models.patch_layers import tap
 from rlle.runtime.device import Compute, memory_format_on
 
@@ -75,15 +74,6 @@ def fold_batch_norm(backbone: nn.Module, example: Tensor) -> nn.Module:
     tolerance = _TOLERANCE * (10 if example.is_cuda else 1)  # TensorFloat-32 keeps about three digits.
     same = (network(example) - expected).abs().max() <= tolerance * expected.abs().max()
     return network if same else light_copy(backbone)
-
-
-def light_copy(network: nn.Module) -> nn.Module:
-    """Copy the modules and share their memory. Tensors of the copy may be replaced, but not written to."""
-    shared = {
-        id(tensor): nn.Parameter(tensor.detach(), False) if isinstance(tensor, nn.Parameter) else tensor.detach()
-        for tensor in chain(network.parameters(), network.buffers())
-    }
-    return copy.deepcopy(network, shared).eval()
 
 
 def _find_pairs(network: nn.Module, example: Tensor) -> tuple[list[tuple[nn.Conv2d, str]], Tensor]:

@@ -154,6 +154,7 @@ def _description(checkpoint: Checkpoint, targets: Targets) -> dict[str, Any]:
         "preprocessing": checkpoint.classifier.preprocessing.described(),
         "novelty": checkpoint.novelty,
         "calibration_images": len(calibration or ()),
+        "least_confidence": calibration.least_confidence if calibration else 0.0,
         "label_set": label_set,
         "max_error": max_error,
     }

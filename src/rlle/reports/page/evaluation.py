@@ -39,6 +39,7 @@ def write_page(
         **{"ambiguous": None, "corruptions": None, "against": None, **report},
         plots={plot.name: (plot, plot.save("svg")) for plot in plots},
         differences=reading.differences(report),
+        labels_changed=report["change"]["labels_changed"]["value"] if "change" in report else None,
         flag_tables={table.flag: table for table in reading.flag_tables(report)},
         passing_unknowns={name: reading.passing_unknowns(section) for name, section in report["ood"].items()},
         passing_mistakes=reading.passing_mistakes(figures),

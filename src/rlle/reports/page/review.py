@@ -30,6 +30,8 @@ PART_SENTENCES = {
     "boundary": "It fits no class much better than the others.",
     "isolation": "It is not typical of anything that the model has learnt.",
     "distance": "No training image looks much like it.",
+    "doubt": "The model doubts that it is any of the classes.",
+    "margin": "No class stands out for it.",
     "resemblance": "It looks like images that were marked as unknown before.",
     "patches": "One spot in it is unlike the training images.",
     "total": "The model is unsure what it shows.",

@@ -107,7 +107,10 @@ def _changes(report: schema.EvaluateReport) -> RenderableType | None:
         for each in reading.differences(report)
     ]
     titles = ["Against the earlier model", "earlier", "now", "points", "interval", ""]
-    return figures_table(titles, rows)
+    changed = facts_grid(
+        [("Labels changed", f"{100 * report['change']['labels_changed']['value']:.3g}% of all images")]
+    )
+    return Group(figures_table(titles, rows), changed)
 
 
 def _operating_points(report: schema.EvaluateReport) -> list[RenderableType]:

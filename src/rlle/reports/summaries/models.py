@@ -104,7 +104,7 @@ def _model_facts(model: schema.ModelInfo) -> list[tuple[str, str]]:
     backbone, training = model["backbone"], model["training"]
     asked = "" if backbone["loaded"].endswith(backbone["requested"]) else f" (for {backbone['requested']})"
     asked += f", revision {backbone['revision']}" if backbone["revision"] else ""
-    kept = "; labels come from the pretrained layer" if _kind(model) is Kind.KEPT else ""
+    kept = "; labels come from the network's own last layer" if _kind(model) is Kind.KEPT else ""
     facts = [
         ("Backbone", backbone["loaded"] + asked + (f", {model['members']} members" if model["members"] > 1 else "")),
         ("Classes", f"{len(model['classes']):,}: {listing(model['classes'], 10)}"),

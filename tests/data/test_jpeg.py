@@ -1,12 +1,15 @@
 """The cheap path for ordinary JPEGs, against Pillow."""
 
 import io
+from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import encode
+from helpers import encode, ok
 from PIL import ExifTags, Image, ImageCms
 
+import rlle
+from rlle.data.images import preprocessing
 from rlle.data.images.decoding import decode, decode_cheaply
 from rlle.data.images.pixels import Decoding
 from rlle.data.images.preprocessing import Preprocessing
@@ -82,3 +85,19 @@ def test_a_crop_is_pillows_but_for_rounding_whichever_decoder_came_before(interp
     np.testing.assert_array_equal(steps.crop(np.array(image)), steps.crop(image))
     error = np.abs(steps.crop(image).astype(int) - expected)
     assert error.max() <= 2 and error.mean() < 0.05
+
+
+def test_a_model_of_a_steady_scene_that_pillows_resize_calibrated_keeps_its_verdicts(task, monkeypatch):
+    """Only the sensor's noise differs among these pictures, so nothing hides a change of rounding."""
+    scene = np.asarray(PHOTO.resize((280, 210)), float)
+    for number in range(100):
+        file = Path("good" if number < 60 else "new", f"{number}.jpg")
+        file.parent.mkdir(exist_ok=True)
+        noise = np.random.default_rng(number).normal(0, 3, (210, 280, 1))
+        Image.fromarray((scene + noise).clip(0, 255).astype(np.uint8)).save(file, quality=92)
+    with monkeypatch.context() as earlier:
+        earlier.setattr(preprocessing, "_torch_is_faster", lambda *_: False)
+        ok(*task.without_data, "--data", "good", "--novelty", "local", "--image-size", 160)
+        before = np.array([row.novelty for row in rlle.score("new")])
+    after = np.array([row.novelty for row in rlle.score("new")])
+    assert abs((after - before).mean()) < 0.2 * before.std()

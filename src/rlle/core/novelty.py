@@ -2,7 +2,7 @@
 
     fused = 0.5 disagreement + boundary + 2 isolation + 2 max(0, distance - 2)
     guided = max(fused, 0.25 disagreement + 0.5 boundary + 2 resemblance + 2 max(0, distance - 2))
-    trained = 2 doubt + 0.75 margin + 0.5 boundary + 0.75 distance, or the like of guided where there are examples
+    trained = 2 doubt + margin + 0.25 boundary + 0.75 distance, or the like of guided where there are examples
     local = fused, or guided where there are examples, plus the term of `patch_novelty`
 
 docs/method.md defines each part. The boundary part is fDBD (Liu and Qin, 2024).
@@ -96,7 +96,7 @@ class Fusion:
 
 _FUSED = {"disagreement": 0.5, "boundary": 1.0, "isolation": 2.0, "distance": 2.0}
 # The features of a network that was trained on the classes have collapsed to them, so its outputs say more.
-_TRAINED = {"doubt": 2.0, "margin": 0.75, "boundary": 0.5, "distance": 0.75}
+_TRAINED = {"doubt": 2.0, "margin": 1.0, "boundary": 0.25, "distance": 0.75}
 _LIKE_EXAMPLES = {"disagreement": 0.25, "boundary": 0.5, "resemblance": 2.0}
 # Examples say nothing of other kinds of unknowns, so those keep the score that they had without any.
 _GUIDED = (_FUSED, _LIKE_EXAMPLES | {"distance": 2.0})

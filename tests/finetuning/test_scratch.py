@@ -12,8 +12,8 @@ import rlle
 from rlle.core.heads import heads_from
 from rlle.data.images.augmentation import augment
 from rlle.finetuning.training import backbone
-from rlle.finetuning.training.backbone import scratch_optimisation
 from rlle.finetuning.training.objective import Objective
+from rlle.finetuning.training.optimisation import scratch_optimisation
 from rlle.finetuning.training.schedule import PoolSizes, Schedule, head_schedule
 from rlle.finetuning.training.spectral import MAX_SPECTRAL_NORM, spectral_normalisation
 from rlle.finetuning.training.tabular import TabularTrainer, fit_heads

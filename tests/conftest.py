@@ -118,7 +118,13 @@ def in_processes(monkeypatch):
 
 
 @pytest.fixture
-def no_work(monkeypatch):
+def no_order_trial(monkeypatch):
+    """`task.weights` has an output for each class, so `finetune` would first try their order on a few images."""
+    monkeypatch.setattr("rlle.finetuning.task.with_named_outputs", lambda head, *_: head)
+
+
+@pytest.fixture
+def no_work(monkeypatch, no_order_trial):
     """Fail if any image gets as far as a backbone."""
     for method in ("extract", "stream"):
         monkeypatch.setattr(Extractor, method, lambda *_, **__: pytest.fail("the work began"))

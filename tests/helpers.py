@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import io
 import json
 import struct
@@ -18,12 +19,14 @@ import timm
 import torch
 import typer
 from PIL import Image
+from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import nn
 from torchvision.models.resnet import BasicBlock
 
 from rlle.checkpoints.checkpoint import Checkpoint
 from rlle.checkpoints.storage import load_checkpoint
+from rlle.checkpoints.tensors import checksum
 from rlle.cli.main import app, main
 from rlle.core.heads import Heads
 from rlle.core.kinds import Kind
@@ -248,3 +251,15 @@ def serving(respond):
             yield server
         finally:
             server.shutdown()
+
+
+def rewritten(model, change):
+    """Save a changed copy as the default checkpoint, with both checksums as docs/checkpoint.md defines them."""
+    with safe_open(model, "pt") as handle:
+        metadata = json.loads(handle.metadata()["rlle"])
+    tensors = tensors_of(model)
+    change(metadata, tensors)
+    metadata["checksum"] = checksum(tensors)
+    if metadata.pop("metadata_checksum", None):
+        metadata["metadata_checksum"] = hashlib.sha256(json.dumps(metadata)[:-1].encode()).hexdigest()
+    save_file(tensors, "rlle.safetensors", {"rlle": json.dumps(metadata)})

@@ -145,6 +145,7 @@ def test_a_seed_gives_the_model_that_it_gave_in_0_2(task, mode):
     """Processors round differently, so this allows far more than rounding and far less than another seed."""
     released = json.loads((FIXTURES / "seeds-0.2.0.json").read_text())[mode]
     flags = [*released["flags"].split(), "--holdout", 0.15, "--repulsion-weight", "1/N"]  # Its defaults.
+    flags += ["--exposure-weight", 0, "--augment", "crop"] if mode == "joint" else []
     ok("finetune", "--data", task.train, *flags, *(task.backbone if mode != "scratch" else ()))
     assert rlle.info()["training"]["fingerprint"] == released["fingerprint"]
     tensors = tensors_of("rlle.safetensors")

@@ -8,25 +8,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ok, run, tensors_of
-from safetensors import safe_open
-from safetensors.torch import save_file
+from helpers import ok, rewritten, run, tensors_of
 from scipy.stats import spearmanr
 
 import rlle
-from rlle.checkpoints.tensors import checksum
 from rlle.models.backbones.scratch_family import NETWORKS
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1"
-
-
-def rewritten(model, change):
-    with safe_open(model, "pt") as handle:
-        metadata = json.loads(handle.metadata()["rlle"])
-    tensors = tensors_of(model)
-    change(metadata, tensors)
-    metadata["checksum"] = checksum(tensors)
-    save_file(tensors, "rlle.safetensors", {"rlle": json.dumps(metadata)})
 
 
 def assert_holds(new, old):
@@ -132,7 +120,7 @@ def architecture(metadata):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m, _: m.update(format=5, members="anything"), "format 5, and this rlle reads up to format 4"),
+        (lambda m, _: m.update(format=6, members="anything"), "format 6, and this rlle reads up to format 5"),
         (lambda m, _: m.update(novelty="future"), "Upgrade rlle"),
         (lambda m, _: m.update(members=m["members"] * 2), "it has no 'weight'"),
         (lambda m, _: m["members"].append(m["members"][0] | {"heads": 1}), "Upgrade rlle"),
@@ -271,3 +259,9 @@ def test_the_local_fixture_still_scores_alike_and_can_be_taught():
 def test_a_damaged_bank_is_refused(change, message):
     rewritten(LOCAL / "model.safetensors", change)
     assert message in run("score", FIXTURES / "images").error
+
+
+@pytest.mark.parametrize(("old", "new"), [(b"blue", b"glue"), (b"metadata_checksum", b"metadata_checksun")])
+def test_one_changed_letter_of_the_metadata_is_refused(model, old, new):
+    Path("rlle.safetensors").write_bytes(model.read_bytes().replace(old, new, 1))
+    assert "damaged" in run("info").error and "damaged" in run("score", FIXTURES / "images").error

@@ -55,6 +55,8 @@ def test_any_lossless_file_gives_the_upright_picture_on_white(kind, orientation,
     channels = data.draw(st.sampled_from([3, 4] if kind == "WEBP" else [1, 2, 3, 4]))
     shape = (data.draw(st.integers(1, 30)), data.draw(st.integers(1, 30)), channels)
     values = np.random.default_rng(data.draw(st.integers(0, 9))).integers(0, 256, shape, dtype=np.uint8)
+    if kind == "TIFF":  # A band that is almost nowhere full would be infrared.
+        values[::4, :, -1] = 255
     opacity = values[..., -1:] / 255 if channels in (2, 4) else 1
     expected = np.broadcast_to(
         values[..., : 1 if channels < 3 else 3] * opacity + 255 * (1 - opacity), (*values.shape[:2], 3)

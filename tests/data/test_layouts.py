@@ -354,3 +354,9 @@ def test_more_shards_than_a_process_may_hold_open(suffix):
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert len(digests) == 294
+
+
+@pytest.mark.parametrize(("values", "labels"), [([1, -1], ["1", "-1"]), ([0, 2, -1], ["0", "2"])])
+def test_the_integer_label_minus_one_is_read_from_parquet_as_from_a_table(values, labels):
+    write_shard("d.parquet", values)
+    assert [item.label for item in listed(open_source("d.parquet"))] == labels

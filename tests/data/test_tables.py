@@ -188,6 +188,21 @@ def test_a_class_that_only_looks_like_a_slip_is_kept_and_named(labels, warnings)
     assert labels.split()[1] in warnings()
 
 
+@pytest.mark.parametrize(
+    "cell", ["cat|dog", "cat; dog", '"cat,dog"', """"['cat', 'dog']\"""", '"{""choices"": [""cat"", ""dog""]}"']
+)
+def test_several_labels_in_a_cell_are_refused_unless_the_source_is_exact(cell):
+    source = table("label", "cat", "dog", cell)
+    with pytest.raises(InputError, match="several labels in one cell"):
+        read(source)
+    assert len({item.label for item in listed(open_source(f"{source}:exact"))}) == 3
+
+
+@pytest.mark.parametrize("labels", [["pet|cat", "pet|dog", "pet"], ['"tabby, tabby cat"', "tabby", "dog"]])
+def test_a_hierarchy_or_a_list_of_synonyms_is_one_label(labels):
+    assert [item.label for item in listed(open_source(table("label", *labels)))] == [each.strip('"') for each in labels]
+
+
 def test_a_folder_may_be_called_like_a_missing_value(warnings):
     for name in ("d/nan", "d/pita"):
         Path(name).mkdir(parents=True)

@@ -69,7 +69,7 @@ def test_rgb_in_any_container(options, layout, caplog):
 @pytest.mark.parametrize("channels", [1, 3])
 @pytest.mark.parametrize("extra", ["assocalpha", "unassalpha"])
 def test_opacity_is_put_on_white(kind, channels, extra, caplog):
-    colours, opacity = PHOTO[..., :channels] / 255, PHOTO[..., 2:] / 255
+    colours, opacity = PHOTO[..., :channels] / 255, (PHOTO[..., 2:] / np.median(PHOTO[..., 2])).clip(0, 1)
     stored = np.concatenate([colours * opacity if extra == "assocalpha" else colours, opacity], axis=2)
     options = {"photometric": "rgb" if channels == 3 else "minisblack", "extrasamples": [extra]}
     found = pixels(tiff((stored * WHITE[kind]).round().astype(kind), **options))
@@ -80,9 +80,49 @@ def test_opacity_is_put_on_white(kind, channels, extra, caplog):
 def test_infrared_beside_rgb_is_named_and_has_no_say_in_the_bit_depth(caplog):
     stored = np.dstack([PHOTO.astype(np.uint16) * 4, np.full(PHOTO.shape[:2], 60_000, np.uint16)])
     data = tiff(stored, photometric="rgb", extrasamples=["unspecified"])
-    assert peak_of(data) == 4 * int(PHOTO.max())
+    assert 3.8 * PHOTO.max() <= peak_of(data) <= 4 * int(PHOTO.max())
     np.testing.assert_allclose(pixels(data, 10), PHOTO, atol=1)
     assert "has 4 bands" in caplog.text and "first three" in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["uint8", "uint16", "float64"])
+def test_infrared_that_tifffile_tags_as_opacity_is_none(kind, caplog):
+    stored = np.dstack([PHOTO, PHOTO[..., 0] // 2]) * (WHITE[kind] / 255)
+    np.testing.assert_array_equal(pixels(tiff(stored.astype(kind))), PHOTO)
+    assert "has 4 bands" in caplog.text
+
+
+@pytest.mark.parametrize("container", ["imagej", "ome"])
+def test_a_page_for_each_channel_is_one_picture(container, caplog):
+    options = {container: True, "metadata": {"axes": "CYX"}, "photometric": "minisblack"}
+    np.testing.assert_array_equal(pixels(tiff(np.moveaxis(PHOTO, 2, 0), **options)), PHOTO)
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(("kind", "mark"), [("uint16", "65535"), ("int16", "-9999"), ("float32", "nan")])
+def test_pixels_without_data_are_black_and_have_no_say_in_the_bit_depth(kind, mark):
+    expected = PHOTO[..., 0].copy()
+    expected[:8] = 0
+    stored = (expected * (4095 / 255)).round().astype(kind)
+    peak = stored.max()
+    stored[:8] = float(mark)
+    data = tiff(stored, extratags=[("GDAL_NODATA", "s", 0, mark)])
+    assert 0.9 * peak <= peak_of(data) <= peak
+    np.testing.assert_array_equal(pixels(data, 12), grey(expected))
+
+
+@pytest.mark.parametrize("models_depth", [None, 16])
+def test_a_file_of_12_bits_is_white_at_4095(models_depth):
+    stored = (PHOTO[..., 0] * (4095 / 255)).round().astype(np.uint16)
+    np.testing.assert_array_equal(pixels(tiff(stored, bitspersample=12), models_depth), grey(PHOTO[..., 0]))
+
+
+@pytest.mark.parametrize(("stuck", "peak"), [(1, 4000), (16, 4000), (17, 65535)])
+def test_a_few_stuck_pixels_are_not_the_peak(stuck, peak):
+    stored = np.full((200, 200), 4000, np.uint16)
+    stored[7, :stuck] = 65535
+    assert peak_of(tiff(stored)) == peak_of(encode(Image.fromarray(stored), "PNG")) == peak
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -130,9 +170,10 @@ def test_a_photos_preview_is_no_frame(caplog):
         (tiff(np.ones((4, 4), np.complex64)), "of type complex64"),
         (tiff(np.full((4, 4), -1000, np.int16)), "negative"),
         (tiff(np.ones((4, 4), np.uint16), photometric="cfa"), "can't read: CFA, 1 samples of 16 bits"),
+        (tiff(np.ones((30, 30, 20), np.uint16)), "one picture of 20 bands or 30 pages"),
         (bytes(128) + b"DICM", "does not read DICOM files"),
     ],
-    ids=["complex", "signed", "mosaic", "dicom"],
+    ids=["complex", "signed", "mosaic", "spectra", "dicom"],
 )
 def test_a_refusal_names_its_cause(data, cause):
     with pytest.raises(UnreadableImageError, match=cause):

@@ -268,6 +268,18 @@ def test_examples_of_unknowns_have_their_own_kernel_and_weight_in_joint_steps(ta
         return loss
 
     monkeypatch.setattr(Objective, "__call__", checked)
-    ok(*task.finetune, "--mode", "joint", "--epochs", 1, "--head-steps", 2, "--unknown", task.strange)
+    ok(
+        *task.finetune,
+        "--mode",
+        "joint",
+        "--epochs",
+        1,
+        "--head-steps",
+        2,
+        "--unknown",
+        task.strange,
+        "--exposure-weight",
+        0,
+    )
     assert len(losses) == 5
     torch.testing.assert_close(*zip(*losses, strict=True))

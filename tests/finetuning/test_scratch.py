@@ -72,7 +72,7 @@ def test_the_rates_are_those_of_the_papers_table_4(epochs, drops, at):
 
 def test_stage_two_puts_new_heads_on_the_frozen_network_of_stage_one(task, command):
     report = ok(*command, "--head-lr", 0.01).json
-    assert report["calibration"]["accuracy"] > 0.9 and report["model"]["format"] == 4
+    assert report["calibration"]["accuracy"] > 0.9 and report["model"]["format"] == 5
     assert report["model"]["training"]["settings"]["backbone_lr"] == 0.1
     ok(*command, "--method", "map", "-o", "one")
     whole, one = tensors_of("rlle.safetensors"), tensors_of("one")
@@ -179,7 +179,7 @@ def test_a_deep_ensemble_is_its_members_and_serves_like_any_model(task, command)
 
 def test_pretrained_members_are_finetuned_apart(task):
     report = ok(*task.finetune, "--members", 2, "--heads", 3, "--epochs", 1, "--backbone-lr", 1e-3).json
-    assert (report["model"]["heads"], report["model"]["format"]) == (6, 4)
+    assert (report["model"]["heads"], report["model"]["format"]) == (6, 5)
     tensors = tensors_of("rlle.safetensors")
     assert not torch.equal(tensors["members.0.backbone.conv1.0.weight"], tensors["members.1.backbone.conv1.0.weight"])
 

@@ -45,7 +45,7 @@ def test_a_share_counts_the_calibration_images_below(model, task):
     for own, explanation in zip(evidence, scorer.explain(features), strict=True):
         shares = {part.name: part.exceeds for part in explanation.parts}
         expected = (usual < own).double().mean(0).tolist()
-        assert [shares[name] for name in ("disagreement", "boundary", "isolation", "distance")] == expected
+        assert [shares[name] for name in ("disagreement", "boundary", "isolation", "distance")] == expected[:4]
 
 
 def test_examples_add_a_part_and_one_head_drops_one(task):

@@ -105,7 +105,7 @@ def test_a_damaged_entry_is_computed_again(task, model, empty_cache, passes, dam
     assert sum(passes) == 2 * 36
 
 
-def test_an_interrupted_pass_keeps_what_it_had(task, empty_cache, passes, monkeypatch):
+def test_an_interrupted_pass_keeps_what_it_had(task, empty_cache, passes, monkeypatch, no_order_trial):
     counting = Extractor._launch
 
     def interrupted(*arguments):

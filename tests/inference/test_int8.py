@@ -74,7 +74,9 @@ def test_a_model_that_was_finetuned_in_int8_keeps_its_false_alarm_rate(task, tra
 def test_a_calibration_in_the_other_kind_of_precision_is_named(task, transformer):
     before = ok("score", task.test, "--model", transformer.model, *INT8)
     assert "Run `rlle calibrate --precision int8`" in said(before)
-    assert MISMATCH not in said(ok("calibrate", "--data", task.test, "--model", transformer.model, *INT8))
+    assert MISMATCH not in said(
+        ok("calibrate", "--data", task.test, "--model", transformer.model, "-o", "rlle.safetensors", *INT8)
+    )
     assert MISMATCH not in said(ok("score", task.test, *INT8))
     for command in (["score", task.test], ["drift", task.test], ["teach", "--unknown", task.strange]):
         assert "Add --precision int8" in said(ok(*command))

@@ -252,7 +252,7 @@ def trained(task, model):
 @pytest.mark.parametrize("command", ["attach", "finetune"])
 def test_the_networks_own_accuracy_is_shown_and_a_wrong_order_is_named(task, trained, command):
     words = [command, *ATTACH[1:], "own", "--classes", "names", "--data", task.test]
-    words += ["--method", "lle", "--head-steps", 5] if command == "finetune" else []
+    words += ["--method", "lle", "--head-steps", 5, "--holdout", 0.3] if command == "finetune" else []
     Path("names").write_text(json.dumps(["blue", "green", "red"]))
     right = ok(*words).err
     assert "own accuracy on these 36 images is 100.0%" in right and "order of the classes" not in right

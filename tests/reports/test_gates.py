@@ -33,7 +33,7 @@ def test_a_failed_gate_exits_1_and_still_writes_the_report(evaluate):
     result = run(*evaluate, "--require", bad, "--require", good, "-o", "r.json", expect=1)
     assert "failed: in_distribution.n>36, but it is 36." in result.err
     first, second = json.loads(Path("r.json").read_text())["gates"]
-    assert first == {"expression": bad, "value": 36, "passed": False} and second["passed"]
+    assert first == {"expression": bad, "value": 36, "limit": 36, "passed": False} and second["passed"]
 
 
 @pytest.mark.parametrize(

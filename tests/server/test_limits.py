@@ -220,6 +220,14 @@ def test_a_connection_stays_open_while_its_answer_is_worked_on(serve, files, bac
         assert answer.result().ok
 
 
+def test_a_request_that_offers_http_2_is_scored_like_any_other(serve, files, caplog):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAMAAABk"}
+    with serve() as client:
+        (row,) = client.post(files[0].read_bytes(), headers=offer).json()
+        assert [row] == client.post(files[0].read_bytes()).json() and row["error"] is None
+    assert "upgrade" not in caplog.text.lower()
+
+
 def test_headers_that_do_not_end_are_refused(serve):
     with serve() as client, client.connect() as connection:
         connection.sendall(b"GET /health HTTP/1.1\r\nCookie: ".ljust(connections.MAX_HEADER_BYTES + 1, b"a"))

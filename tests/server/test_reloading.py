@@ -126,6 +126,14 @@ def test_a_damaged_file_leaves_the_old_model_serving_and_says_so(
         assert client.get("/info").json()["reload"]["error"] is None
 
 
+def test_a_model_without_verdicts_does_not_replace_one_with_them(serve, other_model, files, old):
+    rlle.save(rlle.load(other_model), "uncalibrated.safetensors")
+    with serve(model=LIVE, reload=True) as client:
+        replace_with("uncalibrated.safetensors")
+        assert author(client.form(files[:1])) == old
+        assert "not calibrated" in client.get("/info").json()["reload"]["error"]
+
+
 def test_the_same_model_again_keeps_the_drift_window_and_another_starts_anew(serve, model, other_model, files):
     with serve(model=LIVE, reload=True) as client:
         client.form(files[:20])

@@ -1,5 +1,6 @@
 """`calibrate`."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -29,8 +30,8 @@ def test_calibrate_mends_the_false_alarm_rate_that_evaluate_warns_of(model, flag
     assert before.json["in_distribution"]["false_alarm_rate"] > 0.25
     assert "rlle calibrate" in before.json["warnings"][0] and before.json["warnings"][0] in before.err
 
-    result = ok("calibrate", "--model", model, "--data", first, *flags)
-    assert "is unchanged" in result.err and result.json["calibration"]["n"] == 120
+    result = ok("calibrate", "--model", model, "--data", first, "-o", "rlle.safetensors", *flags)
+    assert result.json["calibration"]["n"] == 120
     after = ok("evaluate", "--data", second).json
     assert after["in_distribution"]["false_alarm_rate"] < 0.12 and not after["warnings"]
     assert (after["in_distribution"]["coverage"] is None) == bool(flags) == ("label_set is null" in result.err)
@@ -40,12 +41,32 @@ def test_calibrate_mends_the_false_alarm_rate_that_evaluate_warns_of(model, flag
     assert (temperatures[0] == temperatures[1]) == bool(flags)
 
 
-def test_calibrate_says_how_many_images_it_needs_and_warns_of_training_images(task, model):
-    assert "takes 19 calibration images" in run("calibrate", "--model", model, "--data", task.test / "red").error
-    assert "takes 99" in run("calibrate", "--model", model, "--data", task.test, "--false-alarm", 0.01).error
-    assert not Path("rlle.safetensors").exists()
-    result = ok("calibrate", "--model", model, "--data", task.train / "re*")
-    assert "trained on 60 of the 60 images" in result.err and result.json["calibration"]["trained_on"] == 60
+def test_calibrate_says_how_many_images_it_needs(task, model):
+    shutil.copy(model, "rlle.safetensors")
+    assert "takes 19 calibration images" in run("calibrate", "--data", task.test / "red").error
+    assert "takes 99" in run("calibrate", "--data", task.test, "--false-alarm", 0.01).error
+    assert Path("rlle.safetensors").read_bytes() == model.read_bytes()
+
+
+def test_images_that_the_model_trained_on_never_calibrate_it(task, model):
+    shutil.copy(model, "rlle.safetensors")
+    refused = run("calibrate", "--data", task.train)
+    assert "has trained on every image" in refused.error
+    shutil.copytree(task.train, "both")
+    other_camera("new", 0)
+    shutil.copytree("new", "both", dirs_exist_ok=True, copy_function=lambda old, new: shutil.copy(old, f"{new}.png"))
+    rlle.calibrate("both", output="mixed")
+    rlle.calibrate("new", output="clean")
+    scores = [tensors_of(name)["calibration.epistemic"].sort().values for name in ("mixed", "clean")]
+    torch.testing.assert_close(*scores, rtol=1e-3, atol=1e-6)
+
+
+def test_calibrate_writes_to_its_model_and_leaves_the_default_checkpoint_alone(task, model):
+    Path("rlle.safetensors").write_bytes(model.read_bytes())
+    shutil.copy(model, "other")
+    ok("calibrate", "--model", "other", "--data", task.test)
+    assert rlle.info("other")["history"][-1]["command"] == "calibrate"
+    assert Path("rlle.safetensors").read_bytes() == Path("other.bak").read_bytes() == model.read_bytes()
 
 
 def test_calibrate_gives_verdicts_to_a_model_from_an_own_loop(task, model):

@@ -10,7 +10,15 @@ import rlle
 
 
 def test_drift_tells_unfamiliar_images_from_another_class_mix(task, model):
-    ok("calibrate", "--model", model, "--data", write_classes(Path("held"), dict.fromkeys(COLOURS, 40), 7))
+    ok(
+        "calibrate",
+        "--model",
+        model,
+        "--data",
+        write_classes(Path("held"), dict.fromkeys(COLOURS, 40), 7),
+        "-o",
+        "rlle.safetensors",
+    )
     same = ok("drift", task.test).json
     assert not same["drift"] and not same["class_mix"]["changed"] and same["n"] == 36
 

@@ -136,7 +136,7 @@ def test_calibration_images_are_kept_apart_from_training_and_repulsion(task):
 
 def test_a_classifiers_own_order_of_classes_is_kept(task):
     Path("classes.txt").write_bytes("red\r\n blue \r\n\r\ngreen\r\n".encode("utf-16"))
-    result = ok(*task.finetune, "--classes", "classes.txt", "--head-lr", 0.01)
+    result = ok(*task.finetune, "--classes", "classes.txt", "--head-lr", 0.01, "--mode", "heads")
     assert result.json["model"]["classes"] == ["red", "blue", "green"]
     assert all(row["label"] == Path(row["path"]).parent.name for row in ok("score", task.test).rows)
 

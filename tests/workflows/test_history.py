@@ -11,7 +11,7 @@ from PIL import ImageEnhance
 
 import rlle
 from rlle.checkpoints.storage import load_checkpoint
-from rlle.checkpoints.table import CALIBRATES, TRAINS, Role
+from rlle.checkpoints.table import CALIBRATES, TRAINS
 from rlle.inference.backends import choose_backend, int8
 from rlle.inference.cache_keys import features_key
 from rlle.runtime import versions
@@ -93,17 +93,14 @@ def test_an_old_file_is_taught_although_one_training_image_is_gone():
     assert len(table_of("model.safetensors").having(*TRAINS)) == 30
 
 
-@pytest.mark.parametrize("overlap", [15, 36])
-def test_training_images_that_were_given_to_calibrate_keep_one_row_each(task, finetune, overlap):
+def test_training_images_that_were_given_to_calibrate_only_go_on_training(task, finetune):
     finetune("--data", "photos")
-    field = write_classes(Path("field"), dict.fromkeys(COLOURS, 8 if overlap < 36 else 0), 7)
-    for path in sorted(Path("photos").glob("*/*"))[:overlap]:
+    field = write_classes(Path("field"), dict.fromkeys(COLOURS, 8), 7)
+    for path in sorted(Path("photos").glob("*/*"))[:15]:
         shutil.copy(path, field / path.parent.name / f"copy-{path.name}")
-    count = len(list(field.glob("*/*")))
-    assert rlle.calibrate(field)["calibration"].items() >= {"n": count, "trained_on": overlap}.items()
+    assert rlle.calibrate(field)["calibration"].items() >= {"n": 24, "trained_on": 0}.items()
     report = rlle.teach(unknown=task.strange)
-    assert (report["model"]["training"]["images"], report["calibration"]["n"]) == (36, count)
-    assert report["calibration"]["trained_on"] == 0 and len(table_of().having(Role.CROSS_FITTED)) == overlap
+    assert (report["model"]["training"]["images"], report["calibration"]["n"]) == (36, 24)
 
 
 @pytest.mark.parametrize("continued", [True, False])

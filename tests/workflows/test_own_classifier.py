@@ -1,6 +1,5 @@
 """A classifier that the user has trained: it keeps its predictions, and gains verdicts."""
 
-import json
 import re
 import shlex
 import shutil
@@ -10,9 +9,20 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import COLOURS, SIDE, TINY, ok, run, table_of, tensors_of, tiny_network, write_classes, write_strange
+from helpers import (
+    COLOURS,
+    SIDE,
+    TINY,
+    ok,
+    rewritten,
+    run,
+    table_of,
+    tensors_of,
+    tiny_network,
+    write_classes,
+    write_strange,
+)
 from PIL import Image
-from safetensors import safe_open
 from safetensors.torch import save_file
 from server_helpers import served
 from torch.nn.functional import cross_entropy
@@ -261,11 +271,8 @@ def test_a_branch_exports(own, flags):
 
 
 def test_a_branch_opens_after_its_library_has_renamed_the_modules(own):
-    with safe_open(own.branched, "pt") as handle:
-        metadata = json.loads(handle.metadata()["rlle"])
-    metadata["members"][0]["architecture"]["branch"] = ["stages.3"]
-    save_file(tensors_of(own.branched), "renamed", {"rlle": json.dumps(metadata)})
-    assert rlle.Scorer("renamed").score(own.mixed) == rlle.Scorer(own.branched).score(own.mixed)
+    rewritten(own.branched, lambda metadata, _: metadata["members"][0]["architecture"].update(branch=["stages.3"]))
+    assert rlle.Scorer().score(own.mixed) == rlle.Scorer(own.branched).score(own.mixed)
 
 
 def test_the_guide_runs_from_attach_to_the_gate(own, task, monkeypatch):

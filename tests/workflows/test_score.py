@@ -189,6 +189,6 @@ def test_a_resolution_shrinks_larger_images_first_and_finetune_stores_it(task, m
     )
     assert novelty("small", "--model", model, "--resolution", 20) == expected
     described = ok(*task.finetune, "--resolution", 6).json["model"]
-    assert (described["format"], described["preprocessing"]["resolution"]) == (4, 6)
+    assert (described["format"], described["preprocessing"]["resolution"]) == (5, 6)
     assert novelty(task.strange) == novelty("small")
     assert rlle.load().preprocessing.finest_side == 6  # Where corruptions are drawn, or shrinking would undo them.

@@ -101,7 +101,7 @@ def test_a_confident_right_image_is_ok(task, model):
 @pytest.mark.parametrize("flags", [["--max-error", 0.1], ["--per-class"]])
 def test_an_older_checkpoint_is_told_to_calibrate_and_then_works(task, flags):
     assert "Run `rlle calibrate`" in run("score", task.test, "--model", OLD, *flags).error
-    ok("calibrate", "--model", OLD, "--data", task.train)
+    ok("calibrate", "--model", OLD, "--data", task.train, "-o", "rlle.safetensors")
     assert Counter(row["verdict"] for row in ok("score", task.test, *flags).rows)["ok"] > 20
     ok("calibrate", "--data", task.train, "--unlabelled")
     assert "had no labels" in run("score", task.test, *flags).error

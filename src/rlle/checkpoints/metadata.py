@@ -1,5 +1,6 @@
 """The description inside a checkpoint, and how to read it without torch. docs/checkpoint.md has the format."""
 
+import hashlib
 import json
 import math
 import struct
@@ -23,6 +24,9 @@ FORMAT_VERSION = 5
 METADATA_KEY = "rlle"
 MAX_HEADER_BYTES = 32 << 20
 _FLOAT32_BYTES = 4
+# It ends the object, and covers the text before it. One entry keeps equal models' files equal: safetensors orders none.
+_CHECKSUM_FIELD = ', "metadata_checksum": "'
+_FIRST_FORMAT_WITH_IT = 5
 
 
 class Member(Origin):
@@ -131,6 +135,15 @@ class Metadata(Record):
         # Not pydantic's encoder, which refuses the names of folders that are not valid UTF-8.
         return json.dumps(self.model_dump(), allow_nan=False)
 
+    def stored(self) -> dict[str, str]:
+        """Return the file's own metadata: this description, and a checksum of its text."""
+        text = self.to_json()
+        return {METADATA_KEY: text[:-1] + _CHECKSUM_FIELD + _checksum_of(text[:-1]) + '"}'}
+
+
+def _checksum_of(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
 
 def damaged(path: Path, reason: str) -> InputError:
     backup = f", or use {path.name}.bak" if Path(f"{path}.bak").is_file() else ""
@@ -191,7 +204,11 @@ def _parse(path: Path, text: str | None) -> Metadata:
                 f"{path} has checkpoint format {fields['format']}, and this rlle reads up to format "
                 f"{FORMAT_VERSION}. Upgrade rlle."
             )
-        return Metadata.model_validate(fields)
+        metadata = Metadata.model_validate(fields)
+        covered, field, stated = text.rpartition(_CHECKSUM_FIELD)
+        if (field or metadata.format >= _FIRST_FORMAT_WITH_IT) and stated != _checksum_of(covered) + '"}':
+            raise damaged(path, "its metadata doesn't match its checksum")
+        return metadata
     except ValidationError as error:
         field = ".".join(map(str, error.errors()[0]["loc"]))
         raise damaged(path, f"its metadata has a missing or wrong '{field}'") from error

@@ -16,7 +16,7 @@ from rlle.checkpoints.metadata import Metadata, TrainingRecord
 from rlle.checkpoints.packing import StoredTable, as_digests
 from rlle.checkpoints.table import CALIBRATES, FITTED, TRAINS, AddedBy, ImageTable, LearntBy, Repeat, Role, Row
 from rlle.data.items import DIGEST_SIZE, digest_of
-from rlle.data.labels import canonical
+from rlle.data.names import canonical
 from rlle.settings import FinetuneSettings
 
 _HEAD_SETTINGS = (

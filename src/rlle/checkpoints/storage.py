@@ -24,7 +24,6 @@ from rlle.checkpoints.checkpoint import (
 from rlle.checkpoints.identity import model_id
 from rlle.checkpoints.metadata import (
     FORMAT_VERSION,
-    METADATA_KEY,
     CalibrationRecord,
     Metadata,
     damaged,
@@ -62,7 +61,7 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
 def checkpoint_bytes(checkpoint: Checkpoint) -> bytes:
     tensors = checkpoint.tensors
     update = {"format": FORMAT_VERSION, "written_by": f"rlle {__version__}", "checksum": checksum(tensors)}
-    return serialised(tensors, {METADATA_KEY: checkpoint.metadata.model_copy(update=update).to_json()})
+    return serialised(tensors, checkpoint.metadata.model_copy(update=update).stored())
 
 
 def load_checkpoint(path: Path) -> Checkpoint:

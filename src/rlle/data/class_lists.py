@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rlle.data.labels import canonical
+from rlle.data.names import canonical
 from rlle.data.sources.parse.columns import LABEL_COLUMNS, header_word
 from rlle.data.sources.parse.tables import DELIMITERS, Row, read_rows
 from rlle.errors import InputError, listing

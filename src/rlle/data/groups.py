@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import PurePath
 
 from rlle.data.items import Item, digest_of
-from rlle.data.labels import canonical
+from rlle.data.names import canonical
 from rlle.data.sources.parse.columns import header_word
 from rlle.errors import InputError, listing
 from rlle.runtime.events import log

@@ -14,7 +14,7 @@ from typing import NoReturn
 import numpy as np
 from PIL import Image
 
-from rlle.data.images.bit_depth import from_array, peak_count
+from rlle.data.images.bit_depth import Raster, from_array
 from rlle.data.images.decoding import as_unreadable, decode, decode_cheaply, peak_of, upright_rgb
 from rlle.data.images.pixels import Decoding, Picture, to_srgb
 from rlle.errors import InputError, UnreadableImageError, first_line
@@ -145,7 +145,7 @@ class ArrayItem(Item):
         return digest_of(f"{self.pixels.shape}{self.pixels.dtype}", self.pixels.tobytes())
 
     def peak(self) -> float | None:
-        return peak_count(self.pixels)
+        return Raster(self.pixels).peak()
 
 
 @dataclass(frozen=True, slots=True, eq=False)

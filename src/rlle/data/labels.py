@@ -1,7 +1,6 @@
 """Class names, and their place in a model. Labels always go by name, never by position."""
 
 import os
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -11,16 +10,12 @@ import torch
 from torch import Tensor
 
 from rlle.data.items import FileItem, Item
+from rlle.data.names import canonical
 from rlle.data.sources.resolve.patterns import labels_in, suggested_pattern
 from rlle.errors import InputError, did_you_mean, listing
 from rlle.runtime.events import log
 
 _NAMELESS_CLASS = "known"
-
-
-def canonical(name: str) -> str:
-    """Spell a name one way: macOS stores an accent as a separate character, and pasting brings no-break spaces."""
-    return unicodedata.normalize("NFC", name).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def without_labels(items: Iterable[Item]) -> list[Item]:

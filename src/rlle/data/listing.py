@@ -4,8 +4,9 @@ import re
 from collections.abc import Collection, Sequence
 
 from rlle.data.items import Item
-from rlle.data.labels import canonical, class_counts, labelled_only, without_labels
+from rlle.data.labels import class_counts, labelled_only, without_labels
 from rlle.data.masks import warn_of_masks
+from rlle.data.names import canonical
 from rlle.data.slips import without_slips
 from rlle.data.sources.base import Source
 from rlle.data.sources.report import Report

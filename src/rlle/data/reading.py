@@ -115,7 +115,7 @@ def _digest(item: Item) -> Outcome:
 
 
 def detect_bit_depth(items: Sequence[Item], workers: int) -> int | None:
-    """Return the smallest usual depth that holds the brightest pixel; None if no image is deep."""
+    """Return the smallest usual depth that holds the brightest pixel, but for stuck ones; None if no image is deep."""
     spread = items[:: -(-len(items) // _MOST_INSPECTED)]
     with ThreadPoolExecutor(workers) as pool:
         peaks = [peak for peak in pool.map(_peak, spread) if peak is not None]

@@ -6,13 +6,16 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 
 from rlle.data.items import Item
-from rlle.data.labels import canonical, class_counts, without_labels
+from rlle.data.labels import class_counts, without_labels
+from rlle.data.names import canonical
 from rlle.data.sources.resolve.splits import is_filler
-from rlle.errors import listing
+from rlle.errors import InputError, listing
 from rlle.runtime.events import log
 
 # What spreadsheets, data frames and databases write for a missing value.
 _MISSING = re.compile(r"#[A-Z/0]+[!?]|#?n/?a|<na>|nan|null|\\n|unlabell?ed|-1(\.0)?|[-?]", re.IGNORECASE)
+# As a labelling tool's JSON or a data frame writes it.
+_LIST_OF_SEVERAL = re.compile(r"""^(\{.*)?\[\s*("[^"]*"|'[^']*'|\d+)\s*,""")
 # Hugging Face's CIFAR-100 has the first spelling, and so do models that learnt from it.
 _ALIASES = {"cra": "crab", "crab": "cra"}
 
@@ -27,6 +30,7 @@ def without_slips(items: list[Item], known: set[str], source: str, as_written: s
     typed = {canonical(item.label) for item in items if item.label and item.label not in re.split(r"[/\\#]", item.path)}
     if len(counts) == 1 and is_filler(min(counts)) and min(counts) not in known | typed:  # As in `test/images/`.
         return without_labels(items)
+    _refuse_several_in_a_cell(typed - known, set(counts), source, as_written)
     meant: dict[str, str | None] = {}
     for name in counts.keys() - known:
         if _ALIASES.get(name) in known:
@@ -57,6 +61,23 @@ def without_slips(items: list[Item], known: set[str], source: str, as_written: s
         log.warning("Reading the label %s in %s. If they are different classes, %s.", changes, source, as_written)
         meant |= joined
     return [_relabelled(item, meant) for item in items]
+
+
+def _refuse_several_in_a_cell(typed: set[str], names: set[str], source: str, as_written: str) -> None:
+    """Each combination would become a class. A hierarchy such as `animal|dog`, or a list of synonyms, is one label."""
+    between_bars = Counter(part for name in names for part in set(_parts(name, "[|]")))
+    for name in sorted(typed):
+        barred, listed = _parts(name, "[|]"), _parts(name, "[,;]")
+        is_barred = len(barred) > 1 and all(between_bars[part] > 1 for part in barred)
+        if is_barred or (len(listed) > 1 and set(listed) <= names) or _LIST_OF_SEVERAL.search(name):
+            raise InputError(
+                f"{source} has several labels in one cell, such as {name}, and rlle gives each image one class. Keep "
+                f"one label for each image. If each combination is a class, {as_written}."
+            )
+
+
+def _parts(name: str, separator: str) -> list[str]:
+    return [part.strip() for part in re.split(separator, name)]
 
 
 def _relabelled(item: Item, meant: dict[str, str | None]) -> Item:

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 
 from rlle.checkpoints.checkpoint import Checkpoint
-from rlle.data.labels import canonical
+from rlle.data.names import canonical
 from rlle.data.reading import Images
 from rlle.errors import listing
 from rlle.runtime.events import log

@@ -9,7 +9,8 @@ from rlle.checkpoints.table import CALIBRATES, ImageTable, Repeat, Role, Row
 from rlle.core.calibration import images_for_false_alarm
 from rlle.data.groups import groups_where_named
 from rlle.data.items import Item
-from rlle.data.labels import canonical, class_counts, class_indices, without_labels
+from rlle.data.labels import class_counts, class_indices, without_labels
+from rlle.data.names import canonical
 from rlle.data.reading import Images
 from rlle.data.repulsion import Sampler, SamplerInputs
 from rlle.errors import InputError, listing

@@ -9,7 +9,7 @@ from torch import Tensor
 from rlle.core.copies import copy_groups
 from rlle.data.groups import named_groups
 from rlle.data.items import Item
-from rlle.data.labels import canonical
+from rlle.data.names import canonical
 from rlle.data.reading import Images
 from rlle.errors import listing
 from rlle.inference.features import Features

@@ -6,7 +6,7 @@ from statistics import fmean
 from rlle.checkpoints.checkpoint import Checkpoint
 from rlle.checkpoints.head_settings import HeadSettings
 from rlle.checkpoints.table import ImageTable, Role
-from rlle.data.labels import canonical
+from rlle.data.names import canonical
 from rlle.errors import InputError
 from rlle.finetuning.fit import fingerprint_of
 from rlle.finetuning.own_network import OwnHead

@@ -9,7 +9,7 @@ from pathlib import PurePath
 from rlle.checkpoints.checkpoint import Checkpoint
 from rlle.checkpoints.table import CALIBRATES, FITTED, AddedBy, ImageTable, Repeat, Role, Row
 from rlle.data.items import FileItem, Item
-from rlle.data.labels import canonical
+from rlle.data.names import canonical
 from rlle.errors import InputError, UnreadableImageError, listing
 from rlle.finetuning.rows import rows_for
 from rlle.finetuning.splits import hold_out

@@ -9,7 +9,7 @@ from rlle.checkpoints.metadata import read_metadata
 from rlle.checkpoints.packing import MOST_FEATURE_BYTES
 from rlle.checkpoints.table import ImageTable
 from rlle.core.kinds import Kind
-from rlle.data.labels import canonical
+from rlle.data.names import canonical
 from rlle.errors import InputError
 from rlle.finetuning.fit import Fitted
 from rlle.finetuning.own_network import OwnHead

@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rlle.data.items import Item, sample_rows
-from rlle.data.labels import canonical, label_tensor
+from rlle.data.labels import label_tensor
+from rlle.data.names import canonical
 from rlle.finetuning.own_network import OwnHead
 from rlle.inference.extractor import Extractor
+from rlle.inference.feature_cache import temporary_cache
 from rlle.models.ensemble import Classifier
-from rlle.runtime.device import Compute
+from rlle.runtime.device import choose_compute
 from rlle.runtime.events import log
+from rlle.settings import RuntimeSettings
 
 _TRIED_IMAGES = 100
 # A wrong order, or a network for other classes, stays near chance.
@@ -23,9 +26,7 @@ def knows_classes(network_classes: Sequence[str], classes: Sequence[str], *, is_
     return known >= set(classes) and (is_users_own or 2 * len(classes) >= len(known))
 
 
-def with_named_outputs(
-    head: OwnHead, backbone: Classifier, images: Sequence[Item], classes: Sequence[str], compute: Compute
-) -> OwnHead:
+def with_named_outputs(head: OwnHead, backbone: Classifier, images: Sequence[Item], classes: Sequence[str]) -> OwnHead:
     """Name numbered outputs after the data's `classes`, in torchvision's alphabetical order, if a sample bears it out.
 
     Args:
@@ -33,14 +34,15 @@ def with_named_outputs(
         backbone: It gives the features that the head takes.
         images: Labelled images.
         classes: Theirs, in alphabetical order.
-        compute: Where to try the order.
     """
     if not head.is_numbered or len(head.classes) != len(classes) or set(classes) == set(head.classes):
         return head
     sample = [images[row] for row in sample_rows(len(images), _TRIED_IMAGES)]
-    extractor = Extractor(backbone, compute.in_float32())
+    # An accelerator has not passed its trial step yet.
+    extractor = Extractor(backbone, choose_compute(RuntimeSettings(device="cpu", precision="fp32")))
     extractor.reader.is_quiet = True  # The run itself names what is unreadable.
-    features = extractor.extract(sample, "Trying the order of the classes")
+    with temporary_cache():
+        features = extractor.extract(sample, "Trying the order of the classes")
     labels = label_tensor(features.items, classes, "--data")
     if labels is None:
         return head

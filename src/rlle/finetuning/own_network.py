@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from rlle.data.images.pixels import Decoding
 from rlle.data.items import Item, sample_rows
-from rlle.data.labels import canonical, class_indices
+from rlle.data.labels import class_indices
+from rlle.data.names import canonical
 from rlle.errors import UnreadableImageError, listing
 from rlle.inference.features import ROWS_AT_ONCE, Features
 from rlle.models.building import HeadlessBackbone

@@ -25,7 +25,7 @@ from rlle.core.patch_bank import (
     strangeness_of,
 )
 from rlle.data.items import Item, digest_of
-from rlle.data.labels import canonical
+from rlle.data.names import canonical
 from rlle.errors import InputError, RlleError
 from rlle.finetuning.filling import Read
 from rlle.finetuning.rows import labels_of

@@ -65,7 +65,7 @@ def finetune_model(
     so they don't keep their images' features.
     """
     # 1. Load the network, and decide what the user left open.
-    task = load_task(settings, sources, compute)
+    task = load_task(settings, sources)
     plan = make_plan(settings, task, _proven(compute, settings, task))
     announce(settings, task, plan)
     if not in_experiment:

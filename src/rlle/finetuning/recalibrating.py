@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from rlle.checkpoints.checkpoint import Checkpoint
 from rlle.checkpoints.metadata import Step
-from rlle.checkpoints.table import CALIBRATES, TRAINS, AddedBy, ImageTable, LearntBy, Role, Row
-from rlle.data.labels import canonical
+from rlle.checkpoints.table import CALIBRATES, TRAINS, AddedBy, ImageTable, Role, Row
+from rlle.data.names import canonical
 from rlle.finetuning.calibration import Calibrated, calibrated_on
 from rlle.finetuning.rows import features_of, labels_of, rows_for, strangeness_of_rows
 from rlle.inference.features import Features
@@ -35,12 +35,11 @@ def offer_images(model: Checkpoint, images: Features, groups: Mapping[bytes, byt
     for new in rows_for(images.without_repeats(), Role.HELD_OUT, AddedBy.CALIBRATE):
         old = before.get(new.digest)
         new = replace(new, group=groups.get(new.digest, old.group if old else new.digest))
-        is_trained_image = old is not None and old.role in TRAINS
         if old and old.role == Role.UNKNOWN:
             refused["are examples of unknowns"] += 1
-        elif old and old.learnt_by == LearntBy.BACKBONE:
-            refused["trained the backbone"] += 1
-        elif new.group in trained_groups and (new.digest in groups or not is_trained_image):
+        elif old and (old.learnt_by or old.role in TRAINS):
+            refused["the model trained on"] += 1
+        elif new.group in trained_groups:
             refused["are of groups that the model trained on"] += 1
         else:
             rows.append(_merged(old, new, classes) if old else new)
@@ -64,17 +63,15 @@ def recalibrate(model: Checkpoint, chosen: CalibrationSet, precision: str) -> Ca
 
 
 def _merged(old: Row, new: Row, classes: set[str]) -> Row:
-    """A training image keeps training, under its own label. A label that `teach` gave overrules the source's."""
-    trains = old.role in TRAINS
-    keeps_label = old.label in classes and (trains or old.is_taught or new.label is None)
+    """A label that `teach` gave overrules the source's."""
+    keeps_label = old.label in classes and (old.is_taught or new.label is None)
     return replace(
         old,
-        role=Role.CROSS_FITTED if trains else Role.HELD_OUT,
-        group=old.group if trains else new.group,
+        role=Role.HELD_OUT,
+        group=new.group,
         label=old.label if keeps_label else new.label,
         path=old.path or new.path,
-        repels=old.repels if trains else (),
+        repels=(),
         features=new.features,
-        # A training image's own was measured without its patches in the bank.
-        strangeness=old.strangeness if trains and old.strangeness is not None else new.strangeness,
+        strangeness=new.strangeness,
     )

@@ -13,7 +13,8 @@ from rlle.checkpoints.checkpoint import Checkpoint
 from rlle.checkpoints.metadata import TrainingRecord
 from rlle.checkpoints.table import TRAINS, AddedBy, ImageTable, LearntBy, Role, Row
 from rlle.data.items import Item
-from rlle.data.labels import canonical, class_indices, without_labels
+from rlle.data.labels import class_indices, without_labels
+from rlle.data.names import canonical
 from rlle.data.opening import open_source
 from rlle.data.repulsion import DEFAULT_REPULSION, Sampler, SamplerInputs, open_repulsion
 from rlle.data.sources.base import Split

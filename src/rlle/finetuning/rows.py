@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rlle.checkpoints.table import AddedBy, Role, Row
-from rlle.data.labels import canonical
+from rlle.data.names import canonical
 from rlle.data.reading import Images
 from rlle.inference.features import Features, new_table
 

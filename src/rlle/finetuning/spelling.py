@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from rlle.checkpoints.checkpoint import Checkpoint
 from rlle.data.items import Item
-from rlle.data.labels import canonical, class_counts
+from rlle.data.labels import class_counts
+from rlle.data.names import canonical
 from rlle.errors import InputError, listing
 from rlle.runtime.events import log
 

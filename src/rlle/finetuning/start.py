@@ -10,7 +10,7 @@ from torch import nn
 from rlle.checkpoints.checkpoint import Checkpoint
 from rlle.core.heads import Heads, heads_around, heads_from
 from rlle.core.kinds import Kind
-from rlle.data.labels import canonical
+from rlle.data.names import canonical
 from rlle.errors import listing
 from rlle.finetuning.plan import Plan
 from rlle.finetuning.task import Task

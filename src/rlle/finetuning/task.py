@@ -15,7 +15,8 @@ from rlle.core.heads import heads_from
 from rlle.core.kinds import Kind
 from rlle.data.images.pixels import Decoding
 from rlle.data.items import Item
-from rlle.data.labels import canonical, class_counts, training_classes
+from rlle.data.labels import class_counts, training_classes
+from rlle.data.names import canonical
 from rlle.errors import InputError, UnreadableImageError
 from rlle.finetuning.one_class import with_one_class
 from rlle.finetuning.own_classes import knows_classes, with_named_outputs
@@ -26,7 +27,6 @@ from rlle.models.building import HeadlessBackbone, linear_layer, load_headless
 from rlle.models.ensemble import Classifier
 from rlle.models.last_stage import LastStage, find_last_stage
 from rlle.models.members import members_of
-from rlle.runtime.device import Compute
 from rlle.settings import DEFAULT_BACKBONE, BackboneSettings, FinetuneSettings, model_path
 
 # From scratch, images up to the first size keep it, and larger ones get the second.
@@ -63,14 +63,14 @@ class Task:
         return set(map(canonical, self.earlier.classifier.classes)) >= set(self.classes)
 
 
-def load_task(settings: FinetuneSettings, sources: TrainingSources, compute: Compute) -> Task:
+def load_task(settings: FinetuneSettings, sources: TrainingSources) -> Task:
     name = sources.training.name
     items = with_one_class(sources.listed(unlabelled=settings.unlabelled), settings, name)
     classes = _classes(settings, items.training, name)
     _check_flags(settings, len(classes))
     if settings.backbone:
-        return _with_backbone(settings, items, classes, compute)
-    return _with_checkpoint(settings, items, classes, compute, name)
+        return _with_backbone(settings, items, classes)
+    return _with_checkpoint(settings, items, classes, name)
 
 
 def _classes(settings: FinetuneSettings, images: list[Item], source: str) -> tuple[str, ...]:
@@ -113,7 +113,7 @@ def _kind(settings: FinetuneSettings, classes: Sequence[str], *, is_trained: boo
     return kind
 
 
-def _with_backbone(settings: FinetuneSettings, items: Listed, classes: tuple[str, ...], compute: Compute) -> Task:
+def _with_backbone(settings: FinetuneSettings, items: Listed, classes: tuple[str, ...]) -> Task:
     from_scratch = settings.mode == "scratch"
     described = settings.model_dump(include=set(BackboneSettings.model_fields))
     if from_scratch and not settings.image_size:
@@ -121,7 +121,7 @@ def _with_backbone(settings: FinetuneSettings, items: Listed, classes: tuple[str
     headless = load_headless(BackboneSettings.checked(described), from_scratch=from_scratch)
     head = OwnHead(headless.head, headless.classes) if headless.head else None
     if head and settings.weights:
-        head = with_named_outputs(head, _with_layer(headless, None), items.training, classes, compute)
+        head = with_named_outputs(head, _with_layer(headless, None), items.training, classes)
         headless = replace(headless, classes=head.classes, named=headless.named or not head.is_numbered)
     # Outputs without names are numbered, and a folder called "1" need not mean the second of a thousand.
     can_match = head is not None and (headless.named or len(headless.classes) == len(classes))
@@ -142,9 +142,7 @@ def _with_layer(headless: HeadlessBackbone, layer: tuple[Tensor, Tensor] | None)
     return headless.with_heads(heads_from(weight[None], bias[None]), headless.classes if layer else [])
 
 
-def _with_checkpoint(
-    settings: FinetuneSettings, items: Listed, classes: tuple[str, ...], compute: Compute, source: str
-) -> Task:
+def _with_checkpoint(settings: FinetuneSettings, items: Listed, classes: tuple[str, ...], source: str) -> Task:
     path = model_path(settings.model)
     earlier = load_checkpoint(path)
     if len(members_of(earlier.classifier)) > 1:
@@ -162,7 +160,7 @@ def _with_checkpoint(
         is_trained = not classes or earlier.novelty == "trained"
         return Task(items, classes, _kind(settings, classes, is_trained=False), earlier, None, is_trained)
     head = OwnHead(linear_layer(*classifier.heads.mean_layer()), classifier.classes)
-    head = with_named_outputs(head, classifier, items.training, classes, compute)
+    head = with_named_outputs(head, classifier, items.training, classes)
     classifier.classes = head.classes
     is_trained = knows_classes(head.classes, classes, is_users_own=True)
     return Task(items, classes, _kind(settings, classes, is_trained=is_trained), earlier, head, is_trained)

@@ -26,7 +26,7 @@ from rlle.models.ensemble import Classifier
 from rlle.runtime.device import Compute
 from rlle.runtime.events import listening, log, progress
 from rlle.runtime.ranks import ShardedStream, ranks
-from rlle.runtime.streams import map_in_streams, one_ahead, stream_count
+from rlle.runtime.streams import map_in_streams, one_ahead, stream_count, thread_count
 
 
 @dataclass(frozen=True)
@@ -139,6 +139,7 @@ class Extractor:
         self, items: Iterable[Item], *, live: bool = False, padded: bool = False
     ) -> Generator[EncodedBatch, None, None]:
         """Run the batches in whichever way keeps the device busiest."""
+        thread_count()  # This may be the thread's first use of torch.
         with closing(self.loader.batches(items, self.batch_size, live=live)) as loaded:
             first = list(islice(loaded, 1))
             self.backend.prepare()  # Before several streams ask for it at once.

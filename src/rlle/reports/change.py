@@ -12,7 +12,8 @@ from torch import Tensor
 from rlle.core.intervals import Share, share_change_interval, share_interval
 from rlle.core.kinds import Kind
 from rlle.data.items import Item
-from rlle.data.labels import canonical, without_labels
+from rlle.data.labels import without_labels
+from rlle.data.names import canonical
 from rlle.errors import InputError, listing
 from rlle.inference.limits import is_training_source, short_of_false_alarm, thresholds_of
 from rlle.inference.scorer import ScoredImages, Scorer

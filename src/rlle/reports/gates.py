@@ -10,7 +10,7 @@ from decimal import Decimal
 from itertools import islice
 from typing import Any
 
-from rlle.data.labels import canonical
+from rlle.data.names import canonical
 from rlle.errors import InputError, did_you_mean, listing
 from rlle.reports.schema import GateResult
 

@@ -10,7 +10,7 @@ from rlle.checkpoints.checkpoint import Checkpoint
 from rlle.checkpoints.table import Role, Row
 from rlle.core.paired import gain_across_groups
 from rlle.core.verdicts import find_thresholds
-from rlle.data.labels import canonical
+from rlle.data.names import canonical
 from rlle.finetuning.lesson import Lesson
 from rlle.finetuning.rows import features_of, strangeness_of_rows
 from rlle.finetuning.teaching import Taught

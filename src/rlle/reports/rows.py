@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlle.data.items import Item
-from rlle.data.labels import canonical
+from rlle.data.names import canonical
 from rlle.inference.rows import Score, scored_rows
 from rlle.inference.scorer import ScoredImages
 from rlle.reports import schema

@@ -1,10 +1,11 @@
 """One writer at a time for each model."""
 
+import errno
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from rlle.runtime.events import log
 from rlle.runtime.files import is_stream
@@ -28,12 +29,13 @@ def sole_writer(path: Path) -> Iterator[None]:
 def _locked(path: Path) -> Iterator[None]:
     target = path.resolve()
     lock_path = target.with_name(f".{target.name[:200]}.lock")
-    lock = FileLock(lock_path)
+    lock = FileLock(lock_path, mode=0o666)  # A colleague's account must be able to open it, and wait.
     try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        log.info("Waiting for another command that is writing %s.", path)
-        lock.acquire()
+        _acquire(lock, path)
+    except OSError as error:
+        if error.errno != errno.ENOLCK:
+            raise
+        log.warning("This file system has no locks, so let no other command write %s meanwhile.", path)
     try:
         yield
     finally:
@@ -41,3 +43,11 @@ def _locked(path: Path) -> Iterator[None]:
         with suppress(OSError):
             lock_path.unlink()
         lock.release()
+
+
+def _acquire(lock: BaseFileLock, path: Path) -> None:
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        log.info("Waiting for another command that is writing %s.", path)
+        lock.acquire()

@@ -2,7 +2,8 @@
 
 import asyncio
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+import h11
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 SILENCE_SECONDS = 5.0
 # After an answer. uvicorn closes a connection sooner if nothing at all comes.
@@ -10,12 +11,13 @@ IDLE_SECONDS = 10.0
 MAX_HEADER_BYTES = 64 << 10
 
 
-class BoundedProtocol(HttpToolsProtocol):
-    """Closes a connection whose headers do not come or do not end, or whose answer is not read."""
+class BoundedProtocol(H11Protocol):
+    """Closes a connection whose headers do not come or do not end, or whose answer is not read.
+
+    uvicorn's other parser, httptools, drops the body of a request that offers HTTP/2, as Java's client does.
+    """
 
     _watch: asyncio.TimerHandle | None = None
-    _header_bytes: int | None = 0
-    """How much of the next request's headers has come. None while a body is due."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -25,32 +27,20 @@ class BoundedProtocol(HttpToolsProtocol):
         self._stop_watch()
         super().connection_lost(exc)
 
-    def data_received(self, data: bytes) -> None:
-        if self._header_bytes is not None:
-            self._header_bytes += len(data)
-        super().data_received(data)
-        if (self._header_bytes or 0) > MAX_HEADER_BYTES and not self.transport.is_closing():
-            self.send_400_response(f"The headers are over the limit of {MAX_HEADER_BYTES >> 10} KiB.")
-
-    def on_headers_complete(self) -> None:
-        self._header_bytes = None
-        self._stop_watch()
-        super().on_headers_complete()
-
-    def on_body(self, body: bytes) -> None:
-        # Many clients read a refusal only once they have sent the whole body.
-        if self.cycle.response_complete:
+    def handle_events(self) -> None:
+        super().handle_events()
+        if self.conn.our_state in (h11.SEND_RESPONSE, h11.SEND_BODY):
+            self._stop_watch()
+        elif self.conn.their_state is h11.SEND_BODY:  # Many clients read a refusal only once they have sent it all.
             self._start_watch(SILENCE_SECONDS)
-        super().on_body(body)
-
-    def on_message_complete(self) -> None:
-        self._header_bytes = 0
-        super().on_message_complete()
 
     def on_response_complete(self) -> None:
-        if not self.pipeline:
-            self._start_watch(IDLE_SECONDS)
+        self._start_watch(IDLE_SECONDS)
         super().on_response_complete()
+
+    def _should_upgrade(self) -> bool:
+        """An offer of another protocol is passed over, without uvicorn's warning for each request."""
+        return False
 
     def _start_watch(self, seconds: float) -> None:
         self._stop_watch()

@@ -11,7 +11,7 @@ from fastapi import FastAPI
 
 from rlle.errors import InputError, first_line
 from rlle.runtime.events import log
-from rlle.server.connections import BoundedProtocol
+from rlle.server.connections import MAX_HEADER_BYTES, BoundedProtocol
 
 
 @contextmanager
@@ -53,7 +53,14 @@ def run(app: FastAPI, listener: socket.socket) -> None:
     shown_host = f"[{host}]" if ":" in host else host
     log.info("Serving on http://%s:%d. Open it to try images, or its /docs for the API.", shown_host, port)
     # Without a `log_config` it leaves the process's logging alone, and only its warnings and errors show.
-    config = uvicorn.Config(app, http=BoundedProtocol, log_config=None, lifespan="on", ws="none")
+    config = uvicorn.Config(
+        app,
+        http=BoundedProtocol,
+        h11_max_incomplete_event_size=MAX_HEADER_BYTES,
+        log_config=None,
+        lifespan="on",
+        ws="none",
+    )
     uvicorn.Server(config).run([listener])
 
 

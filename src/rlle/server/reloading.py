@@ -91,9 +91,12 @@ class Models:
         """Return the model, which has scored a test image, or the reason why there is none."""
         thread_count()
         try:
-            return ServedModel(self._settings, self._metrics)
+            model = ServedModel(self._settings, self._metrics)
         except Exception as error:  # Whatever is wrong with the file, the old model must go on.
             return reason_of(error)
+        if model.scorer.checkpoint.calibration is None and self.current.scorer.checkpoint.calibration is not None:
+            return "It is not calibrated, so it would give no verdicts. Run `rlle finetune` on it first."
+        return model
 
     def _refuse(self, reason: str) -> None:
         self._metrics.reloads.labels("failed").inc()

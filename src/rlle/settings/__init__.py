@@ -213,7 +213,7 @@ class EvaluateSettings(Targets, ModelSettings, RuntimeSettings):
 class CalibrateSettings(_Coverage, ModelSettings, RuntimeSettings):
     groups: str | None = _groups()
     unlabelled: bool = setting(False, "Ignore the labels, for example where subfolders are not classes.")
-    output: Text | None = _checkpoint()
+    output: Text | None = _checkpoint(shown="--model")
     report: Text | None = _report()
 
 

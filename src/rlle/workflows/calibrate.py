@@ -38,23 +38,20 @@ def calibrate(data: PathLike, **options: Unpack[CalibrateOptions]) -> CalibrateR
     settings = CalibrateSettings.checked(options)
     source = open_source(data, "val")
     path = model_path(settings.model)
-    output = model_path(settings.output)
+    output = model_path(settings.output or path)
     check_checkpoint_output(output, model=path, inputs=[data])
     check_outputs([settings.report], inputs=[data, path, output])
 
     with sole_writer(output):
         scorer = Scorer.from_settings(settings)
         chosen = _choose_images(source, scorer, settings)
-        trained_on = _count_trained_on(chosen, scorer.checkpoint)
         result = recalibrate(scorer.checkpoint, chosen, scorer.compute.precision)
-        replaced = f", and the earlier {output} is now {output}.bak" if output.exists() else ""
         save_checkpoint(result.checkpoint, output)
 
     warn_of_limits(result.checkpoint, scorer.settings)
-    if path.resolve() != output.resolve() and not settings.output:
-        log.info("%s is unchanged%s. To calibrate in place, add -o %s.", path, replaced, path)
     if settings.false_alarm != DEFAULT_FALSE_ALARM:
         log.info("The rate is not stored: give --false-alarm %g to `rlle score` too.", settings.false_alarm)
+    trained_on = 0 if scorer.checkpoint.stored_table else None  # Formats 1 and 2 can't tell.
     targets = {"false_alarm": settings.false_alarm, "coverage": settings.coverage}
     report: CalibrateReport = {
         **header(result.checkpoint, output, scorer.compute, **targets),
@@ -84,22 +81,6 @@ def _choose_images(source: Source, scorer: Scorer, settings: CalibrateSettings) 
         raise InputError(f"The model has trained on every image of {source.name}, or on its group. Name other images.")
     _require_enough(len(chosen.rows), source.name, settings)
     return chosen
-
-
-def _count_trained_on(chosen: CalibrationSet, model: Checkpoint) -> int | None:
-    """Formats 1 and 2 can't tell."""
-    if model.stored_table is None:
-        return None
-    count = sum(bool(row.learnt_by) for row in chosen.rows)
-    if count:
-        log.warning(
-            "The model trained on %d of the %d images of %s, so expect more false alarms than stated. "
-            "Use images that it never saw.",
-            count,
-            len(chosen.rows),
-            chosen.source,
-        )
-    return count
 
 
 def _require_enough(count: int, source: str, settings: CalibrateSettings) -> None:

@@ -8,8 +8,9 @@ from rlle.core.kinds import Kind
 from rlle.data.corruptions import SEVERITIES
 from rlle.data.corruptions.sets import CorruptedSets, made_from, read_published
 from rlle.data.items import Item
-from rlle.data.labels import canonical, class_counts, class_indices
+from rlle.data.labels import class_counts, class_indices
 from rlle.data.listing import listed
+from rlle.data.names import canonical
 from rlle.data.opening import named_sources, open_source
 from rlle.data.sources.base import Source
 from rlle.errors import InputError, listing

@@ -7,8 +7,9 @@ from typing import Unpack
 
 from rlle.core.copies import most_informative
 from rlle.data.groups import groups_where_named
-from rlle.data.labels import canonical, class_counts
+from rlle.data.labels import class_counts
 from rlle.data.listing import listed
+from rlle.data.names import canonical
 from rlle.data.opening import open_sources
 from rlle.data.sources.base import Source
 from rlle.errors import InputError

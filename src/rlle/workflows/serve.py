@@ -8,7 +8,7 @@ from rlle.runtime.ranks import require_single_process
 from rlle.settings.keywords import ServeOptions
 from rlle.settings.serving import ServeSettings
 
-_PACKAGES = "fastapi fastapi-offline httptools prometheus-client python-multipart uvicorn"
+_PACKAGES = "fastapi fastapi-offline prometheus-client python-multipart uvicorn"
 
 
 def serve(**options: Unpack[ServeOptions]) -> None:

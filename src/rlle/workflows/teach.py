@@ -9,8 +9,9 @@ from typing import Unpack
 from rlle.checkpoints.metadata import read_metadata
 from rlle.checkpoints.storage import checkpoint_bytes
 from rlle.data.items import Item
-from rlle.data.labels import canonical, class_name_of, with_label
+from rlle.data.labels import class_name_of, with_label
 from rlle.data.listing import listed
+from rlle.data.names import canonical
 from rlle.data.opening import open_sources
 from rlle.data.sources.base import Source
 from rlle.errors import InputError

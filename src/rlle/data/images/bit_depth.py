@@ -1,5 +1,6 @@
 """Images with more than 8 bits a channel, and their conversion to 8 bits."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -15,6 +16,8 @@ BIT_DEPTHS = (8, 10, 12, 14, 16)
 _LARGEST_UNIT_FLOAT = 2.0
 _LARGEST_UNDERSHOOT = 0.1
 _PNG_BIT_DEPTH_AT = 24
+# Up to this many values of an image, and a thousandth of them, may be stuck pixels of the sensor.
+_MOST_STUCK_VALUES = 16
 
 
 @dataclass(frozen=True)
@@ -30,8 +33,12 @@ class Raster:
         return self.pixels.shape[1], self.pixels.shape[0]
 
     def peak(self) -> float | None:
-        """Return the brightest value, if white depends on the bit depth."""
-        return peak_count(_extremes(self._tiles()))
+        """Return the brightest value but for a few, if white depends on the bit depth."""
+        if peak_count(_extremes(self._tiles())) is None:
+            return None
+        brightest = np.concatenate([_largest(colour_channels(tile), _MOST_STUCK_VALUES + 1) for tile in self._tiles()])
+        stuck = min(_MOST_STUCK_VALUES, math.prod(self.size) // 1000)
+        return float(_largest(brightest, stuck + 1).min())
 
     def srgb(self, profile: bytes | None, decoding: Decoding) -> Image.Image:
         """Convert to 8-bit sRGB.
@@ -100,6 +107,11 @@ def bit_depth_for(peak: float) -> int:
 def from_array(pixels: np.ndarray, decoding: Decoding) -> Image.Image:
     """Convert pixels [height, width] or [height, width, channels] to 8 bits, keeping their channels."""
     return _scaled(pixels, None if pixels.dtype == np.uint8 else _scale(_extremes([pixels]), decoding))
+
+
+def _largest(values: np.ndarray, count: int) -> np.ndarray:
+    first = max(0, values.size - count)
+    return np.partition(values, first, axis=None)[first:]
 
 
 def _extremes(parts: Iterable[np.ndarray]) -> np.ndarray:

@@ -5,6 +5,7 @@ import math
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
@@ -208,6 +209,8 @@ def _everyday_tiff(tiff: "Tiff", data: bytes, decoding: Decoding) -> _Stored:
 
 def _banded_tiff(tiff: "Tiff", decoding: Decoding, name: str) -> _Stored:
     bands = tiff.bands()
+    if tiff.bit_depth:  # No value of the file can be brighter.
+        decoding = replace(decoding, bit_depth=min(tiff.bit_depth, decoding.bit_depth or tiff.bit_depth))
     picture = Raster(bands.pixels).srgb(tiff.profile, decoding)
     if bands.used < bands.stored:
         used = "the first three are used, as red, green and blue" if bands.used == 3 else "the first is used, as grey"

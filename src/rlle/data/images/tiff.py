@@ -18,7 +18,8 @@ from rlle.errors import UnreadableImageError
 
 _MOST_PAGES_SEARCHED = 64
 _MOST_BANDS_AS_WIDTH = 16
-_ORIENTATION_TAG = 274
+_LEAST_OPAQUE_SHARE = 0.01
+_ORIENTATION_TAG, _NO_DATA_TAG = 274, 42113
 _PLAIN_BANDS: dict[int, int] = {PHOTOMETRIC.MINISWHITE: 1, PHOTOMETRIC.MINISBLACK: 1, PHOTOMETRIC.RGB: 3}
 _FAX_COMPRESSIONS = (2, 3, 4)  # tifffile's names for these differ between its versions.
 _USUAL_COMPRESSIONS = (
@@ -46,7 +47,7 @@ class Tiff:
         numbers = self._first_pictures()
         self.page_number = numbers[0] if numbers else 0
         self._page = self._file.pages[self.page_number].aspage()
-        self._array_shape = self._shape_of_array()
+        self._array_shape = self._shape_of_channels() or self._shape_of_array()
         self.has_more_pictures = not self._array_shape and (len(numbers) > 1 or self._page.imagedepth > 1)
 
     @property
@@ -72,7 +73,7 @@ class Tiff:
         is_flat = page.imagedepth == 1 and not self._array_shape
         has_bytes = page.sampleformat == SAMPLEFORMAT.UINT and page.bitspersample in (1, 2, 4, 8)
         is_usual_file = page.compression in _USUAL_COMPRESSIONS and not self._file.is_bigtiff
-        return (others == 0 or self._is_rgba) and is_interleaved and is_flat and has_bytes and is_usual_file
+        return others == 0 and is_interleaved and is_flat and has_bytes and is_usual_file
 
     @property
     def orientation(self) -> int:
@@ -81,6 +82,12 @@ class Tiff:
     @property
     def profile(self) -> bytes | None:
         return self._page.iccprofile or None
+
+    @property
+    def bit_depth(self) -> int | None:
+        """That of a file which packs its samples into more than 8 bits and fewer than 16."""
+        bits: int = self._page.bitspersample
+        return bits if bits in range(9, 16) else None
 
     @property
     def zero_is_white(self) -> bool:
@@ -109,15 +116,21 @@ class Tiff:
         page = self._page
         return page.photometric == PHOTOMETRIC.RGB and page.samplesperpixel == 4 and self._opacity_band() is not None
 
+    @property
+    def _is_premultiplied(self) -> bool:
+        return EXTRASAMPLE.ASSOCALPHA in self._page.extrasamples
+
     def bands(self) -> Bands:
         """Take three or more bands for red, green and blue, and else the first for grey."""
-        samples = self._samples()
+        samples = self._without_gaps(self._samples())
         opacity = self._opacity_band()
+        if opacity is not None and not self._is_premultiplied and not _is_opacity(samples[..., opacity]):
+            opacity = None
         colours = [band for band in range(samples.shape[2]) if band != opacity]
         used = colours[:3] if len(colours) >= 3 else colours[:1]
         kept = used if opacity is None else [*used, opacity]
         pixels = samples if len(kept) == samples.shape[2] else samples[..., kept]
-        if opacity is not None and EXTRASAMPLE.ASSOCALPHA in self._page.extrasamples:
+        if opacity is not None and self._is_premultiplied:
             for left, top, right, bottom in tiles(self.size):
                 tile = pixels[top:bottom, left:right]
                 tile[:] = _without_premultiplication(tile)
@@ -138,10 +151,35 @@ class Tiff:
     def _shape_of_array(self) -> tuple[int, ...]:
         """Given an array [height, width, 5] and no layout, tifffile writes a page for each row, and notes the shape."""
         page = self._page
-        if not page.is_shaped or page.samplesperpixel > 1 or page.imagewidth > _MOST_BANDS_AS_WIDTH:
+        if not page.is_shaped or page.samplesperpixel > 1:
             return ()
-        shape: tuple[int, ...] = self._file.series[0].shape
-        return shape if len(shape) == 3 and shape[2] < min(shape[:2]) else ()
+        series = self._file.series[0]
+        shape: tuple[int, ...] = series.shape
+        if len(shape) != 3 or shape[2] >= min(shape[:2]):
+            return ()
+        if shape[2] > _MOST_BANDS_AS_WIDTH:
+            raise UnreadableImageError(
+                f"a TIFF of shape {list(shape)}, which may be one picture of {shape[2]} bands or {shape[0]} pages; "
+                "save the bands to use as an RGB image"
+            )
+        return shape
+
+    def _shape_of_channels(self) -> tuple[int, ...]:
+        """ImageJ and OME write a page for each channel of one picture."""
+        if not (self._file.is_imagej or self._file.is_ome) or self._file.series[0].axes != "CYX":
+            return ()
+        channels, height, width = self._file.series[0].shape
+        return height, width, channels
+
+    def _without_gaps(self, samples: np.ndarray) -> np.ndarray:
+        """Make black what GDAL marks as holding no data. That value would pass for the brightest, or for a fault."""
+        mark = self._page.tags.valueof(_NO_DATA_TAG)
+        if mark is None or samples.dtype == np.uint8:
+            return samples
+        for left, top, right, bottom in tiles(self.size):
+            tile = samples[top:bottom, left:right]
+            tile[np.isnan(tile) if math.isnan(float(mark)) else tile == float(mark)] = 0
+        return samples
 
     def _opacity_band(self) -> int | None:
         page = self._page
@@ -157,6 +195,7 @@ class Tiff:
             raise UnreadableImageError(f"a TIFF whose samples are no brightness: they are of type {stored.dtype}")
         if self._array_shape:
             samples: np.ndarray = stored.asarray(maxworkers=1)
+            samples = np.moveaxis(samples, 0, -1) if stored.axes == "CYX" else samples
         else:
             # [separate samples, depth, height, width, interleaved samples], of which one kind of samples has length 1.
             planes = stored.asarray(squeeze=False, maxworkers=1)[:, 0]
@@ -168,6 +207,15 @@ class Tiff:
             shades = np.rint(np.arange(white + 1) * (255 / white)).astype(np.uint8)
             samples = shades[samples]
         return samples
+
+
+def _is_opacity(band: np.ndarray) -> bool:
+    """tifffile tags any fourth band as opacity, infrared too. Real opacity is full on some of what it shows."""
+    highest = band.max()
+    is_full = highest == 1 if band.dtype.kind in "bf" else highest >= 255 and int(highest) & (int(highest) + 1) == 0
+    return not highest or bool(
+        is_full and np.count_nonzero(band == highest) >= _LEAST_OPAQUE_SHARE * np.count_nonzero(band)
+    )
 
 
 def _without_premultiplication(pixels: np.ndarray) -> np.ndarray:

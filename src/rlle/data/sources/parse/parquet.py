@@ -153,7 +153,7 @@ def _is_plain(kind: Any) -> bool:
 
 def _text(value: object, names: list[str], is_label: bool) -> str:
     value = only_element(value)
-    if value is None or (is_label and value == _HIDDEN_LABEL):
+    if value is None or (is_label and names and value == _HIDDEN_LABEL):
         return ""
     if isinstance(value, int) and 0 <= value < len(names):
         return names[value]

@@ -223,6 +223,11 @@ class Checkpoint:
         )
 
     @property
+    def is_only_attached(self) -> bool:
+        """Its heads are as `attach` made them. One with a branch and no record came through `rlle.save`."""
+        return self.kind is Kind.KEPT and self.training is None and not self.classifier.origin.architecture.branch
+
+    @property
     def _is_out_of_fold(self) -> bool:
         """`calibrate` trains no heads, so it predicts even a training image with the model's own."""
         if self.stored_table is None or (self.history and self.history[-1].command == "calibrate"):

@@ -6,7 +6,6 @@ import os
 from rlle.checkpoints.checkpoint import Checkpoint
 from rlle.checkpoints.table import CALIBRATES
 from rlle.core.calibration import images_for_coverage, images_for_false_alarm
-from rlle.core.kinds import Kind
 from rlle.core.verdicts import Thresholds, find_thresholds
 from rlle.errors import InputError, listing
 from rlle.runtime.events import log
@@ -70,7 +69,7 @@ def warn_of_precision(checkpoint: Checkpoint, precision: str) -> None:
 def warn_of_limits(checkpoint: Checkpoint, targets: Targets) -> None:
     """Say which of the promised fields this model can't deliver."""
     if (thresholds := thresholds_of(checkpoint, targets)) is None:
-        is_attached = checkpoint.kind is Kind.KEPT
+        is_attached = checkpoint.is_only_attached
         state = "heads are not trained" if is_attached else "verdicts are not calibrated"
         command = "finetune" if is_attached else "calibrate"
         log.warning(

@@ -97,7 +97,7 @@ def _warn_of_unknown_groups(model: Checkpoint) -> None:
 
 
 def _warn_of_doubts(model: Checkpoint, source: str, *, labelled: bool) -> None:
-    if model.training is None and model.kind is Kind.KEPT:
+    if model.is_only_attached:
         log.warning("This model's heads are not trained, so it will miss many unknowns. Use `rlle finetune` instead.")
     if is_training_source(model, source):
         log.warning(

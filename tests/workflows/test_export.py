@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ok, picture, run
+from helpers import COLOURS, ok, picture, run, write_classes
 from PIL import Image, ImageOps
 
 import rlle
@@ -133,7 +133,7 @@ def test_float32_ranks_images_whose_disagreement_it_cannot_hold(task, model, nov
         for parameter in checkpoint.classifier.heads.parameters():
             parameter.mul_(40)
     save_checkpoint(checkpoint, Path("sure"))
-    rlle.calibrate(task.test, model="sure", novelty=novelty)
+    rlle.calibrate(write_classes(Path("held"), dict.fromkeys(COLOURS, 60), 7), model="sure", novelty=novelty)
     rlle.export("sure.onnx", model="sure", float32=True)
     assert_tensorrt_has_its_types("sure.onnx")
     rows = list(rlle.score(task.test, task.strange, model="sure"))

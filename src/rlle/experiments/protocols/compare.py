@@ -103,7 +103,7 @@ class _Table:
     @property
     def methods(self) -> dict[str, dict[str, Any]]:
         wanted = self.task.methods or self.recipe.methods
-        return {name: method for name, method in self.recipe.methods.items() if name in wanted}
+        return {name: each for name, each in self.recipe.methods.items() if name in wanted and self._can_train(each)}
 
     @property
     def from_scratch(self) -> bool:
@@ -137,15 +137,13 @@ class _Table:
         for name, method in self.methods.items():
             settings = merge_settings(None, self.shared | method)
             is_open = settings.method in (None, "fs-rlle") and settings.repulsion_weight is None
-            if self.recipe.weight_rule and is_open and self._can_train(method):
+            if self.recipe.weight_rule and is_open:
                 chosen[name] = self._choose_weight(self.recipe.weight_rule, name, method)
         return chosen
 
     def measure(self, seed: int, chosen: dict[str, ChosenWeight]) -> list[Measurement]:
         measurements = []
         for name, method in self.methods.items():
-            if not self._can_train(method):
-                continue
             weight = chosen[name].weight if name in chosen else None
             stated = {"repulsion_weight": weight} if weight else {}
             for row, metrics in self._measured(name, method | stated, seed).items():

@@ -15,7 +15,6 @@ from rlle.errors import InputError
 from rlle.finetuning.plan import Plan
 from rlle.finetuning.training.batches import BatchLoader
 from rlle.finetuning.training.compiling import compiled_or_plain
-from rlle.finetuning.training.graphing import Gradients, Graphed, can_graph
 from rlle.finetuning.training.objective import BatchShard, DivergenceCheck, Objective
 from rlle.finetuning.training.optimisation import OPTIMISATIONS, trainable
 from rlle.finetuning.training.resuming import Snapshots, uninterrupted
@@ -58,7 +57,6 @@ class BackboneTrainer:
         own_rows = range(schedule.images_per_step)[ranks().share]
         self._own_examples = sum(row >= schedule.labelled + schedule.unlabelled for row in own_rows)
         self._network: Callable[[Tensor], Tensor] = self._optimisation.network
-        self._gradients: Gradients = self._plain_gradients
         self._done = 0
 
     def run(self, loader: BatchLoader, snapshots: Snapshots) -> None:
@@ -110,7 +108,7 @@ class BackboneTrainer:
         optimizer.zero_grad()
         return loss
 
-    def _plain_gradients(self, images: Tensor, labels: Tensor) -> Tensor:
+    def _gradients(self, images: Tensor, labels: Tensor) -> Tensor:
         with self._compute.autocast():
             logits = self._network(images)
         loss = self._objective(self._classifier.heads, logits, labels, self._shard, examples=self._own_examples)
@@ -140,9 +138,6 @@ class BackboneTrainer:
         classifier = self._classifier
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), torch.enable_grad():
             self._network = self._compiled(self._distributed(self._optimisation.network))
-            # Several ranks exchange their gradients through the host.
-            if can_graph(device) and ranks().count == 1 and self._plan.compile != "never":
-                self._gradients = Graphed(self._plain_gradients, trainable(classifier))
             self._optimisation.start_training()
             try:
                 yield
@@ -157,7 +152,6 @@ class BackboneTrainer:
                 raise
             finally:
                 self._network = self._optimisation.network.eval()
-                self._gradients = self._plain_gradients  # A graph holds on to a whole step's memory.
 
     def _distributed(self, network: nn.Module) -> nn.Module:
         if ranks().count == 1:

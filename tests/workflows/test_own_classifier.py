@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import timm
 import torch
 from helpers import (
     COLOURS,
@@ -29,7 +30,10 @@ from torch.nn.functional import cross_entropy
 
 import rlle
 from rlle.checkpoints.table import LearntBy, Role
+from rlle.data.opening import open_source
 from rlle.finetuning import plan
+from rlle.finetuning.own_classes import with_named_outputs
+from rlle.finetuning.own_network import OwnHead
 from rlle.finetuning.training import resuming
 from rlle.finetuning.training.backbone import BackboneTrainer
 
@@ -186,6 +190,33 @@ def test_the_networks_own_training_images_do_not_calibrate_it(own, task, flags):
     assert "Add --val with images that it never saw" in run(*words).error
     assert not Path("rlle.safetensors").exists()
     ok(*words, "--holdout", 0.3)
+
+
+def test_they_do_not_once_it_has_been_retrained_either(own, task):
+    ok(*own.finetune, "--mode", "heads")
+    assert "Add --val again" in run("finetune", "--data", task.train).error
+
+
+def test_they_do_not_if_its_weights_come_with_its_name(own, task):
+    timm.models.save_for_hf(tiny_network(), "mine", {"label_names": sorted(COLOURS)}, safe_serialization=True)
+    shutil.copy(own.weights, "mine/model.safetensors")
+    words = ["finetune", "--backbone", "local-dir:mine", "--image-size", SIDE, "--data", task.train]
+    assert "Add --val with images that it never saw" in run(*words).error
+
+
+@pytest.mark.parametrize("order", [sorted, list], ids=["alphabetical", "numerical"])
+def test_outputs_for_over_ten_numbered_folders_get_the_order_that_fits(own, order):
+    names = order(map(str, range(12)))
+    generator = np.random.default_rng(0)
+    for name in names:
+        Path("numbers", name).mkdir(parents=True)
+        Image.fromarray(generator.integers(256, size=(4, 4, 3), dtype=np.uint8)).save(f"numbers/{name}/0.png")
+    model = rlle.load(own.attached)
+    features = model.features(torch.stack([model.preprocess(f"numbers/{name}/0.png") for name in names])).detach()
+    layer = torch.nn.Linear(features.shape[1], 12)
+    layer.load_state_dict({"weight": features, "bias": -features.square().sum(1) / 2})  # The nearest picture wins.
+    head = OwnHead(layer, list(map(str, range(12))))
+    assert with_named_outputs(head, model, list(open_source("numbers")), sorted(names)).classes == names
 
 
 def test_unlabelled_images_all_calibrate_and_an_unsure_label_is_never_ok(task, monkeypatch):

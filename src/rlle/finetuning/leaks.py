@@ -12,8 +12,10 @@ from rlle.finetuning.fit import fingerprint_of
 from rlle.finetuning.own_network import OwnHead
 from rlle.finetuning.plan import Plan
 from rlle.finetuning.start import with_untrained_heads
+from rlle.finetuning.task import Task
 from rlle.inference.features import Features
 from rlle.runtime.events import log
+from rlle.settings import FinetuneSettings
 
 _FEW_ERRORS, _MANY_ERRORS = 0.03, 0.15
 _LITTLE_DOUBT = 0.015
@@ -86,6 +88,17 @@ def require_unseen(head: OwnHead, images: Features, source: str) -> None:
             f"Your network {finding}, as if it had trained on them. Calibrating on such images would give several "
             "times the stated false alarms. Add --val with images that it never saw. If it never saw these, say so "
             "with --holdout 0.3."
+        )
+
+
+def require_val_again(settings: FinetuneSettings, task: Task) -> None:
+    """Once the user's network has been retrained, its own head can no longer tell which images it knows."""
+    earlier = task.earlier
+    had_val = earlier.training is not None and earlier.training.settings.get("val")
+    if had_val and earlier.novelty == "trained" and not (task.own_head or settings.val or settings.holdout):
+        raise InputError(
+            f"The network in {task.continued} was trained before rlle met it, perhaps on --data. Add --val again, "
+            "with images that it never saw. If it never saw --data, say so with --holdout 0.3."
         )
 
 

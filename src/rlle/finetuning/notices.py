@@ -63,7 +63,7 @@ def _how_it_is_kept(settings: FinetuneSettings, task: Task, plan: Plan) -> str:
     return f"Only the heads train, and no branch, since {reason}."
 
 
-def note_changed_labels(own_head: OwnHead, before: ImageTable, fitted: Fitted) -> None:
+def note_changed_labels(own_head: OwnHead, before: ImageTable, fitted: Fitted, *, by_choice: bool) -> None:
     """Say how far a retrained model is from the user's network. `before` holds that network's features."""
     classes = fitted.calibrated.checkpoint.classifier.classes
     if not set(map(canonical, own_head.classes)) & set(map(canonical, classes)):
@@ -74,10 +74,10 @@ def note_changed_labels(own_head: OwnHead, before: ImageTable, fitted: Fitted) -
     now = [classes[index] for index in fitted.prediction.labels.tolist()]
     changed = sum(canonical(old) != canonical(new) for old, new in zip(earlier, now, strict=True))
     (log.warning if changed else log.info)(
-        "This run retrained your network, and changed the labels of %s of the %s calibration images. With --mode "
-        "auto or branch, none changes.",
+        "This run retrained your network, and changed the labels of %s of the %s calibration images. %s",
         f"{changed:,}",
         f"{len(rows):,}",
+        "By default, none changes." if by_choice else "It keeps them only if it knows every class of the data.",
     )
 
 

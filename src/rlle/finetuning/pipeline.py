@@ -14,7 +14,7 @@ from rlle.data.sources.base import Source
 from rlle.finetuning.calibration import Calibrated
 from rlle.finetuning.filling import Read, fill_table
 from rlle.finetuning.fit import fingerprint_of, fit_and_calibrate
-from rlle.finetuning.leaks import Ready, ready_to_train, require_unseen
+from rlle.finetuning.leaks import Ready, ready_to_train, require_unseen, require_val_again
 from rlle.finetuning.modes import MODES, TrainedNetwork
 from rlle.finetuning.notices import (
     announce,
@@ -71,6 +71,7 @@ def finetune_model(
     if not in_experiment:
         warn_of_ignored(settings, plan)
         warn_of_lost_lessons(settings, task, plan)
+    require_val_again(settings, task)
     start = starting_point(settings, task, plan)
     share_seen = adapt_preprocessing(start, settings, task, plan)
     if plan.needs_bank:  # A backbone without patches is refused before any work.
@@ -79,7 +80,7 @@ def finetune_model(
     # 2. Fill the table of images.
     extractor = Extractor(start.classifier, plan.compute)
     table = fill_table(plan, start, sources, task.items, *_ways_to_read(extractor, task, plan))
-    if task.own_head and start.classifier.origin.is_users_own:
+    if task.own_head:
         images = as_features(table.having(*TRAINS, Role.HELD_OUT), start.classifier.heads.features)
         show_accuracy(task.own_head, images)
         if not settings.val and not settings.holdout:
@@ -106,7 +107,7 @@ def finetune_model(
     head_settings = _as_trained(ready.head_settings, network)
     fitted = fit_and_calibrate(model, table, head_settings, device, heads_are_final=network.heads_are_final)
     if task.own_head and plan.kind.learns_labels:
-        note_changed_labels(task.own_head, ready.table, fitted)
+        note_changed_labels(task.own_head, ready.table, fitted, by_choice=task.is_trained)
     calibrated = replace(fitted.calibrated, checkpoint=_saved(fitted.calibrated.checkpoint, plan, in_experiment))
     seconds = {"backbone": 0.0, "features": 0.0, "heads": 0.0} | network.seconds
     seconds["heads"] += fitted.head_seconds

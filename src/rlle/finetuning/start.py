@@ -49,6 +49,8 @@ def starting_point(settings: FinetuneSettings, task: Task, plan: Plan) -> Checkp
         if (task.continued or settings.classes) and not plan.new_heads:
             say = log.warning if task.own_head else log.info  # The user's own predictions are about to go.
             say("Starting new heads: the old ones don't know %s.", listing(sorted(wanted - known)))
+        elif task.own_head and not plan.new_heads:
+            log.info("Starting new heads. To keep your network's predictions, name its outputs with --classes.")
         classifier.heads = Heads(classifier.heads.features, len(task.classes), plan.heads, generator=generator)
         classifier.classes = list(task.classes)
 

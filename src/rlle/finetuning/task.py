@@ -105,6 +105,8 @@ def _kind(settings: FinetuneSettings, classes: Sequence[str], *, is_trained: boo
         or (len(classes) == 1 and settings.novelty == "local")
     )
     kind = Kind.of(len(classes), keeps_layer=not classes or (is_trained and not asks_for_retraining))
+    if settings.mode == "branch" and asks_for_retraining and classes:
+        raise InputError("--mode branch keeps the network's own layer. Leave out the flags that ask for new heads.")
     if settings.mode == "branch" and kind is not Kind.KEPT:
         raise InputError(
             "--mode branch keeps a network's own predictions, so it needs one that was trained on these classes. "
@@ -133,7 +135,7 @@ def _with_backbone(settings: FinetuneSettings, items: Listed, classes: tuple[str
         warn_of_numbered_outputs(headless)
         head = OwnHead(linear_layer(*layer), headless.classes)
     earlier = Checkpoint.uncalibrated(_with_layer(headless, layer))
-    own_head = head if settings.weights or is_trained else None
+    own_head = head if settings.weights or is_trained or kind is Kind.KEPT else None
     return Task(items, classes, kind, earlier, own_head, is_trained or kind is Kind.KEPT)
 
 
@@ -152,6 +154,8 @@ def _with_checkpoint(settings: FinetuneSettings, items: Listed, classes: tuple[s
         earlier = replace(network, history=earlier.history).standing_for(earlier.file)
     classifier = earlier.classifier
     if earlier.kind is not Kind.KEPT:
+        if settings.unlabelled and classifier.heads.count > 1:
+            raise InputError(f"{path} no longer keeps a pretrained layer, so it needs labels. Leave out --unlabelled.")
         if not classes and classifier.heads.count > 1:
             raise InputError(
                 f"{source} has no classes, and {path} no longer keeps a pretrained layer to take them from. Put each "

@@ -105,4 +105,4 @@ def _warn_of_doubts(model: Checkpoint, source: str, *, labelled: bool) -> None:
             source,
         )
     if not labelled and model.calibration is not None and model.calibration.is_labelled:
-        log.warning("%s has no labels, so from now on label_set is null and no verdict is ambiguous.", source)
+        log.warning("%s has no labels, so from now on label_set is null, and few verdicts are ambiguous.", source)

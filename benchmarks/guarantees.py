@@ -27,6 +27,7 @@ from rlle.checkpoints.storage import load_checkpoint
 from rlle.checkpoints.table import ImageTable, Role
 from rlle.core.calibration import calibrate, temper
 from rlle.core.drift import class_mix, unfamiliarity
+from rlle.core.kinds import Kind
 from rlle.core.verdicts import Decisions, find_thresholds
 from rlle.data.corruptions import CorruptedItem
 from rlle.data.items import Item
@@ -37,7 +38,9 @@ from rlle.finetuning.filling import cross_fitted, with_holdout
 from rlle.finetuning.fit import fit_and_calibrate
 from rlle.finetuning.plan import make_plan
 from rlle.finetuning.rows import rows_for
+from rlle.finetuning.sources import Listed
 from rlle.finetuning.start import with_untrained_heads
+from rlle.finetuning.task import Task
 from rlle.inference.extractor import Extractor
 from rlle.inference.features import Features
 from rlle.runtime.device import choose_compute
@@ -91,7 +94,8 @@ class Food:
         """Run `finetune`'s steps from the split on. The heads get few, large steps, since this is done so often."""
         images = self.images.where(chosen)
         settings = FinetuneSettings(backbone=FOOD["backbone"], mode="heads", seed=seed, head_steps=100, head_lr=0.02)
-        plan = make_plan(settings, COMPUTE, images.items, "")
+        task = Task(Listed(images.items, []), tuple(self.classes), Kind.CLASSIFIER, self._start)
+        plan = make_plan(settings, task, COMPUTE)
         rows = list(rows_for(images, Role.TRAINING))
         if out_of_fold:
             rows = cross_fitted(rows, self.classes)

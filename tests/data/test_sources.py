@@ -294,7 +294,7 @@ def test_splits_hold_beside_side_files_and_in_parquet():
     assert listed("a.zip", "test") == [("a.zip#test/y.png", "4")]
     columns = {"image": [b"", b"", b""], "label": [1, 2, -1], "split": ["train", "test", "test"]}
     pyarrow.parquet.write_table(pyarrow.table(columns), "a.parquet")
-    assert listed("a.parquet", "test") == [("a.parquet#1", "2"), ("a.parquet#2", None)]
+    assert listed("a.parquet", "test") == [("a.parquet#1", "2"), ("a.parquet#2", "-1")]
 
 
 def test_an_archives_only_folder_is_a_class_unless_it_is_the_archives_own_name():

@@ -133,7 +133,7 @@ def test_cached_features_do_not_outlive_their_code_or_their_batch_size(task, mod
         assert is_cached() == outlives
 
 
-def test_an_unwritable_cache_is_only_a_warning(task, monkeypatch):
+def test_an_unwritable_cache_is_only_a_warning(task, monkeypatch, no_order_trial):
     Path("file").touch()
     monkeypatch.setenv("RLLE_CACHE", "file/cache")
     assert ok(*task.finetune).err.count("Features are not cached") == 1

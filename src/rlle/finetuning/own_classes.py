@@ -8,7 +8,6 @@ from rlle.data.labels import label_tensor
 from rlle.data.names import canonical
 from rlle.finetuning.own_network import OwnHead
 from rlle.inference.extractor import Extractor
-from rlle.inference.feature_cache import temporary_cache
 from rlle.models.ensemble import Classifier
 from rlle.runtime.device import choose_compute
 from rlle.runtime.events import log
@@ -41,8 +40,7 @@ def with_named_outputs(head: OwnHead, backbone: Classifier, images: Sequence[Ite
     # An accelerator has not passed its trial step yet.
     extractor = Extractor(backbone, choose_compute(RuntimeSettings(device="cpu", precision="fp32")))
     extractor.reader.is_quiet = True  # The run itself names what is unreadable.
-    with temporary_cache():
-        features = extractor.extract(sample, "Trying the order of the classes")
+    features = extractor.extract(sample, "Trying the order of the classes")
     labels = label_tensor(features.items, sorted(classes), "--data")
     if labels is None:
         return head

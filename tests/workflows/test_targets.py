@@ -138,7 +138,7 @@ def test_a_large_confusion_matrix_shows_its_worst_pairs_and_gates_see_its_zeros(
         "teach t.csv:train --report t.csv",
         "teach --unknown d.zip -o d.zip",
         "finetune --data d --repulsion d.zip -o d.zip",
-        "calibrate --data d --model rlle.safetensors.bak",
+        "calibrate --data d --model rlle.safetensors.bak -o rlle.safetensors",
         "attach --backbone local-dir:saved -o saved/model.safetensors",
     ],
 )

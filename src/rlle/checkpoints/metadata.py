@@ -24,9 +24,10 @@ FORMAT_VERSION = 5
 METADATA_KEY = "rlle"
 MAX_HEADER_BYTES = 32 << 20
 _FLOAT32_BYTES = 4
-# It ends the object, and covers the text before it. One entry keeps equal models' files equal: safetensors orders none.
+# This is the last field of the JSON object, and its checksum covers the text before it. It is not a second entry of the
+# file's metadata, because safetensors writes those in any order, and equal models must give equal files.
 _CHECKSUM_FIELD = ', "metadata_checksum": "'
-_FIRST_FORMAT_WITH_IT = 5
+_FIRST_FORMAT_WITH_CHECKSUM_FIELD = 5
 
 
 class Member(Origin):
@@ -206,7 +207,7 @@ def _parse(path: Path, text: str | None) -> Metadata:
             )
         metadata = Metadata.model_validate(fields)
         covered, field, stated = text.rpartition(_CHECKSUM_FIELD)
-        if (field or metadata.format >= _FIRST_FORMAT_WITH_IT) and stated != _checksum_of(covered) + '"}':
+        if (field or metadata.format >= _FIRST_FORMAT_WITH_CHECKSUM_FIELD) and stated != _checksum_of(covered) + '"}':
             raise damaged(path, "its metadata doesn't match its checksum")
         return metadata
     except ValidationError as error:

@@ -2,9 +2,6 @@
 
 from contextlib import suppress
 
-import numpy as np
-import torch
-
 from rlle.checkpoints.metadata import read_metadata
 from rlle.checkpoints.packing import MOST_FEATURE_BYTES
 from rlle.checkpoints.table import ImageTable
@@ -14,6 +11,7 @@ from rlle.errors import InputError
 from rlle.finetuning.fit import Fitted
 from rlle.finetuning.own_network import OwnHead
 from rlle.finetuning.plan import NO_STAGE, Plan, why_no_branch
+from rlle.finetuning.rows import features_of
 from rlle.finetuning.task import Task
 from rlle.runtime.events import log
 from rlle.settings import DEFAULT_BACKBONE, DEFAULT_HEADS, DEFAULT_METHOD, FinetuneSettings
@@ -65,11 +63,12 @@ def _how_it_is_kept(settings: FinetuneSettings, task: Task, plan: Plan) -> str:
 
 def note_changed_labels(own_head: OwnHead, before: ImageTable, fitted: Fitted, *, by_choice: bool) -> None:
     """Say how far a retrained model is from the user's network. `before` holds that network's features."""
-    classes = fitted.calibrated.checkpoint.classifier.classes
+    classifier = fitted.calibrated.checkpoint.classifier
+    classes = classifier.classes
     if not set(map(canonical, own_head.classes)) & set(map(canonical, classes)):
         return
     rows = [row for unseen in fitted.unseen if (row := before.get(unseen.digest)) and row.features is not None]
-    features = torch.from_numpy(np.stack([row.features for row in rows if row.features is not None]))
+    features = features_of(rows, classifier.heads.features)
     earlier = [own_head.classes[index] for index in own_head.logits(features).argmax(1).tolist()]
     now = [classes[index] for index in fitted.prediction.labels.tolist()]
     changed = sum(canonical(old) != canonical(new) for old, new in zip(earlier, now, strict=True))

@@ -32,20 +32,20 @@ def with_named_outputs(head: OwnHead, backbone: Classifier, images: Sequence[Ite
         head: The user's own.
         backbone: It gives the features that the head takes.
         images: Labelled images.
-        classes: Theirs. They may be numbers too, whose alphabetical order is 0, 1, 10, 11, 2 and so on.
+        classes: Theirs, in alphabetical order. For numbers, that is 0, 1, 10, 11, 2 and so on.
     """
-    if not head.is_numbered or len(head.classes) != len(classes) or sorted(classes) == head.classes:
+    if not head.is_numbered or len(head.classes) != len(classes) or list(classes) == head.classes:
         return head
     sample = [images[row] for row in sample_rows(len(images), _TRIED_IMAGES)]
     # An accelerator has not passed its trial step yet.
     extractor = Extractor(backbone, choose_compute(RuntimeSettings(device="cpu", precision="fp32")))
     extractor.reader.is_quiet = True  # The run itself names what is unreadable.
     features = extractor.extract(sample, "Trying the order of the classes")
-    labels = label_tensor(features.items, sorted(classes), "--data")
+    labels = label_tensor(features.items, classes, "--data")
     if labels is None:
         return head
     accuracy = (head.logits(features.values).argmax(1) == labels).double().mean().item()
     if accuracy < max(_LEAST_ACCURACY, 1 / len(classes) + _LEAST_LEAD_OVER_CHANCE):
         return head
     log.info("Your network's outputs are taken for the classes in alphabetical order, since that fits the images.")
-    return replace(head, classes=sorted(classes))
+    return replace(head, classes=list(classes))

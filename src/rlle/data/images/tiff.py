@@ -212,10 +212,13 @@ class Tiff:
 def _is_opacity(band: np.ndarray) -> bool:
     """tifffile tags any fourth band as opacity, infrared too. Real opacity is full on some of what it shows."""
     highest = band.max()
-    is_full = highest == 1 if band.dtype.kind in "bf" else highest >= 255 and int(highest) & (int(highest) + 1) == 0
-    return not highest or bool(
-        is_full and np.count_nonzero(band == highest) >= _LEAST_OPAQUE_SHARE * np.count_nonzero(band)
-    )
+    if not highest:
+        return True
+    is_fraction = band.dtype.kind in "bf"
+    # A full integer has all the bits of some depth set, as 255 and 4095 have.
+    is_full = highest == 1 if is_fraction else highest >= 255 and int(highest) & (int(highest) + 1) == 0
+    full_pixels = np.count_nonzero(band == highest)
+    return bool(is_full and full_pixels >= _LEAST_OPAQUE_SHARE * np.count_nonzero(band))
 
 
 def _without_premultiplication(pixels: np.ndarray) -> np.ndarray:

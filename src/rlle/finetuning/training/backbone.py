@@ -100,19 +100,15 @@ class BackboneTrainer:
             images = softened(images, repelling, schedule.images_per_step, ranks().share)
         if not ranks().is_main:
             self._seed(f"{schedule.seed} {step} {ranks().index}")
-        loss = self._gradients(images, labels)
+        with self._compute.autocast():
+            logits = self._network(images)
+        loss = self._objective(self._classifier.heads, logits, labels, self._shard, examples=self._own_examples)
+        scaler.scale(loss).backward()
         with uninterrupted():  # A snapshot taken halfway through an update would resume to other weights.
             scaler.step(optimizer)
             scaler.update()
             self._done = step + 1
         optimizer.zero_grad()
-        return loss
-
-    def _gradients(self, images: Tensor, labels: Tensor) -> Tensor:
-        with self._compute.autocast():
-            logits = self._network(images)
-        loss = self._objective(self._classifier.heads, logits, labels, self._shard, examples=self._own_examples)
-        self._scaler.scale(loss).backward()
         return loss.detach()
 
     def _measure_statistics(self, loader: BatchLoader) -> None:

@@ -60,7 +60,7 @@ class Objective:
         labelled = slice(len(targets))
         loss = self._nll(logits[labelled], targets, None if kept is None else kept[labelled])
         if shard:
-            loss = loss * (shard.ranks.count * len(targets) / shard.labelled)
+            loss = loss * shard.weight_of(len(targets))
         if self.method == "rlle":
             parameters = torch.cat([heads.weight.flatten(1), heads.bias], dim=1)
             particles = torch.unflatten(parameters, 0, (*ensembles, -1))
@@ -128,9 +128,8 @@ class BranchObjective(Objective):
         loss = super().__call__(heads, logits[:, 1:], own.softmax(1), shard, examples=examples)
         # Each image by its own spread, so that the ranks' parts add up.
         errors = (logits[: len(targets), 1:].mean(1) - own).var(1) / own.var(1).clamp_min(_LEAST_LOGIT_VARIANCE)
-        return loss + _LOGIT_WEIGHT * errors.mean() * (
-            shard.ranks.count * len(targets) / shard.labelled if shard else 1
-        )
+        share = shard.weight_of(len(targets)) if shard else 1
+        return loss + _LOGIT_WEIGHT * errors.mean() * share
 
 
 class GaussianObjective(Objective):
@@ -156,6 +155,10 @@ class BatchShard:
     labelled: int
     examples: int = 0
     unlabelled: int = 0
+
+    def weight_of(self, own_labelled: int) -> float:
+        """Return the weight of a mean over this rank's training images, of which the ranks may have unequal numbers."""
+        return self.ranks.count * own_labelled / self.labelled
 
 
 class DivergenceCheck:

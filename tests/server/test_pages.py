@@ -91,21 +91,18 @@ def test_a_model_of_one_class_gives_heat_maps_and_no_labels(page, serve, task, f
         assert [canvas.is_displayed() for canvas in page.all("canvas")] == [True, True]
 
 
-def test_the_page_follows_a_new_model_and_explains_failures(page, serve, task, model, other_model, files, monkeypatch):
+def test_the_page_follows_a_new_model_and_explains_failures(page, serve, task, other_model, files, monkeypatch):
     monkeypatch.setattr("rlle.server.reloading.PATIENCE_SECONDS", 60)
-    shutil.copy(model, "live.safetensors")
     Path("large.png").write_bytes(bytes(2 << 20))
-    ok("attach", *task.backbone, "-o", "uncalibrated.safetensors")
+    ok("attach", *task.backbone, "-o", "live.safetensors")
     with serve(model="live.safetensors", reload=True, max_body=1) as client:
         page.open(client.url)
         choose(page, files[0])
+        assert page.texts(".verdict")[0] == "no verdict"
         shutil.copy(other_model, "live.safetensors")
         choose(page, files[0], "large.png")
         assert "knows other blue" in page.find("#model").text
         assert page.texts(".meaning")[1] == "The file is over the server's limit of 1 MiB."
-        shutil.copy("uncalibrated.safetensors", "live.safetensors")
-        choose(page, files[0])
-        assert page.texts(".verdict")[0] == "no verdict"
     choose(page, files[0])
     assert "does not answer" in page.texts(".meaning")[0]
 

@@ -1,6 +1,6 @@
 import torch
 
-from rlle.core.copies import copy_groups, most_informative, shot_groups
+from rlle.core.copies import copy_groups, representatives, shot_groups
 
 
 def test_only_near_identical_rows_are_grouped():
@@ -41,4 +41,4 @@ def test_a_slowly_changing_scene_is_not_one_group():
 
 def test_only_the_most_uncertain_row_of_a_group_is_picked():
     uncertainty = torch.tensor([1.0, 5, 4, 3, 2])
-    assert most_informative(uncertainty, torch.eye(5), 5, None, ["a", "b", "b", "a", 4]) == [1, 3, 4]
+    assert representatives(uncertainty, torch.eye(5), 5, None, ["a", "b", "b", "a", 4]) == {1: [2], 3: [0], 4: []}

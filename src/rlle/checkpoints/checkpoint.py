@@ -1,5 +1,6 @@
 """A model in memory: its network, its calibration, its table of images, and the record of how it came to be."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -18,10 +19,12 @@ from rlle.checkpoints.metadata import (
     TrainingRecord,
     damaged,
 )
+from rlle.checkpoints.names import without_paths
 from rlle.checkpoints.packing import StoredTable, pack
 from rlle.checkpoints.table import ImageTable, Role
 from rlle.checkpoints.tensors import bytes_of
 from rlle.core.calibration import Calibration
+from rlle.core.clusters import Clusters
 from rlle.core.kinds import Kind
 from rlle.core.landmarks import Landmarks
 from rlle.core.patch_bank import PatchBank
@@ -36,6 +39,7 @@ from rlle.settings import Novelty
 BACKBONE = "members.{}.backbone."
 HEADS = "members.{}.heads."
 LANDMARKS = "members.0.landmarks."
+CLUSTERS = "members.0.clusters."
 BANK = "members.0.bank."
 CALIBRATION = "calibration."
 PATCH_EVIDENCE = "calibration.patches."
@@ -57,6 +61,7 @@ class Checkpoint:
     keeps_layer: bool = False
     """Labels come from the network's own last layer, which is the heads' mean unless they sit on a branch."""
     landmarks: Landmarks | None = None
+    clusters: Clusters | None = None
     calibration: Calibration | None = None
     calibration_precision: str = "fp32"
     calibration_data: str | None = None
@@ -64,6 +69,7 @@ class Checkpoint:
     stored_table: StoredTable | None = None
     history: tuple[Step, ...] = ()
     bank: PatchBank | None = None
+    handed_on: bool = False
     file: LoadedFrom | None = field(default=None, init=False)
     """Not an argument, so that `replace` resets it: a changed model has its own id, and is this version's."""
 
@@ -79,6 +85,8 @@ class Checkpoint:
 
     def with_novelty(self, novelty: Novelty) -> "Checkpoint":
         """Base the verdicts on another score, with the same calibration images."""
+        if novelty == self.novelty:
+            return self
         check_novelty(novelty, self.classifier.heads.count, self.kind)
         if novelty == "local" and self.bank is None:
             raise InputError("--novelty local needs a bank of patches. Make one with `rlle finetune --novelty local`.")
@@ -138,7 +146,8 @@ class Checkpoint:
             novelty=self.novelty,
             keeps_layer=self.keeps_layer,
             landmarks=self.landmarks,
-            scaling=self.calibration.scaling if self.calibration else None,
+            clusters=self.clusters,
+            scales=self.calibration.scales if self.calibration else None,
             bank=self.bank,
         )
 
@@ -150,25 +159,22 @@ class Checkpoint:
     @property
     def tensors(self) -> dict[str, Tensor]:
         """Every tensor, by its name in the file."""
-        parts: dict[str, dict[str, Tensor]] = {}
+        parts: dict[str, Mapping[str, Tensor | None]] = {}
         for index, (backbone, heads) in enumerate(members_of(self.classifier)):
             parts[BACKBONE.format(index)] = backbone_tensors(self.classifier.origin.architecture, backbone)
             parts[HEADS.format(index)] = heads.state_dict()
         if self.landmarks:
             parts[LANDMARKS] = vars(self.landmarks)
+        if self.clusters:
+            parts[CLUSTERS] = vars(self.clusters)
         if self.bank:
             parts[BANK] = self.bank.tensors
         if self.calibration is not None:
-            columns = {name: getattr(self.calibration, name) for name in ("predicted", "nonconformity", "evidence")}
-            present = {name: column for name, column in columns.items() if column is not None}
-            parts[CALIBRATION] = self.calibration.scores | present
-            if self.calibration.outcomes:
-                parts[OUTCOMES] = vars(self.calibration.outcomes)
-            if self.calibration.patches:
-                parts[PATCH_EVIDENCE] = vars(self.calibration.patches)
+            parts |= _tensors_of(self.calibration)
         if self.stored_table:
             parts[self.stored_table.PREFIX] = self.stored_table.tensors
-        return {prefix + name: tensor for prefix, part in parts.items() for name, tensor in part.items()}
+        named = ((prefix + name, tensor) for prefix, part in parts.items() for name, tensor in part.items())
+        return {name: tensor for name, tensor in named if tensor is not None}
 
     @property
     def metadata(self) -> Metadata:
@@ -186,7 +192,7 @@ class Checkpoint:
             )
             for backbone, heads in members_of(classifier)
         ]
-        return Metadata(
+        metadata = Metadata(
             written_by=self.file.written_by if self.file else f"rlle {__version__}",
             format=self.file.format if self.file else FORMAT_VERSION,
             members=tuple(members),
@@ -199,7 +205,9 @@ class Checkpoint:
             history=self.history,
             feature_bytes=self.stored_table.features.nbytes if self.stored_table else 0,
             bank=self._bank_record,
+            handed_on=self.handed_on,
         )
+        return metadata if self.file else without_paths(metadata)
 
     @property
     def _bank_record(self) -> BankRecord | None:
@@ -214,7 +222,7 @@ class Checkpoint:
             return None
         return CalibrationRecord(
             images=len(self.calibration),
-            labelled=self.calibration.nonconformity is not None,
+            labelled=self.calibration.labelled is not None,
             temperature=self.calibration.temperature,
             precision=self.calibration_precision,
             data=self.calibration_data,
@@ -233,3 +241,20 @@ class Checkpoint:
         if self.stored_table is None or (self.history and self.history[-1].command == "calibrate"):
             return False
         return bool(self.stored_table.having([Role.CROSS_FITTED]).any())
+
+
+def _tensors_of(calibration: Calibration) -> dict[str, Mapping[str, Tensor | None]]:
+    evidence = calibration.evidence
+    labelled = calibration.labelled
+    columns = {
+        "predicted": calibration.predicted,
+        "evidence": evidence.parts if evidence else None,
+        "clusters": evidence.clusters if evidence and not calibration.pooled_scales else None,
+        "nonconformity": labelled.nonconformity if labelled else None,
+        "prevalence": labelled.prevalence if labelled else None,
+    }
+    return {
+        CALIBRATION: calibration.scores | columns,
+        OUTCOMES: vars(calibration.outcomes) if calibration.outcomes else {},
+        PATCH_EVIDENCE: vars(evidence.patches) if evidence and evidence.patches else {},
+    }

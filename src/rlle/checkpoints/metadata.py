@@ -40,7 +40,9 @@ class Member(Origin):
 
 class CalibrationRecord(Record):
     images: int = Field(ge=1)
+    """Those that set the threshold."""
     labelled: bool
+    """It gives label sets."""
     temperature: Positive
     precision: str
     data: str | None = None
@@ -73,6 +75,8 @@ class TrainingRecord(Record):
     """The number of labelled images that came from `teach`."""
     corrected: int = 0
     """The number of images whose label `teach` changed."""
+    strays: int = 0
+    """The number of images that were set aside."""
     head_settings: HeadSettings | None = None
     """A loaded checkpoint always has them. Formats 1 to 3 don't store them."""
     head_training: HeadTraining | None = None
@@ -88,7 +92,7 @@ class TrainingRecord(Record):
 
     @property
     def sources(self) -> list[str]:
-        """Where the training images were, as it was typed."""
+        """The training images' sources. From format 5 on, a file has only their last names."""
         typed = self.settings.get("data") or self.data
         return [str(each) for each in (typed if isinstance(typed, list) else [typed])]
 
@@ -125,6 +129,8 @@ class Metadata(Record):
     feature_bytes: int = 0
     """The size of the features in the table of images."""
     bank: BankRecord | None = None
+    handed_on: bool = False
+    """`export` wrote it, without its table of images."""
     checksum: str | None = None
     """The SHA-256 of the tensors. Files from before format 3 have none."""
 

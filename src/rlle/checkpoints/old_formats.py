@@ -14,7 +14,21 @@ from torch import Tensor
 from rlle.checkpoints.head_settings import HeadSettings, head_settings_for
 from rlle.checkpoints.metadata import Metadata, TrainingRecord
 from rlle.checkpoints.packing import StoredTable, as_digests
-from rlle.checkpoints.table import CALIBRATES, FITTED, TRAINS, AddedBy, ImageTable, LearntBy, Repeat, Role, Row
+from rlle.checkpoints.table import (
+    CALIBRATES,
+    FITTED,
+    TRAINS,
+    AddedBy,
+    ImageTable,
+    LearntBy,
+    Repeat,
+    Role,
+    Row,
+    group_apart,
+)
+from rlle.core.novelty import Evidence, Scales
+from rlle.core.patch_novelty import LEAST_PATCH_DEVIATION
+from rlle.core.scaling import Scaling
 from rlle.data.items import DIGEST_SIZE, digest_of
 from rlle.data.names import canonical
 from rlle.settings import FinetuneSettings
@@ -23,6 +37,7 @@ _HEAD_SETTINGS = (
     "method", "seed", "holdout", "weight_decay", "head_epochs", "head_steps", "head_lr", "head_batch_size",
     "repulsion_space", "repulsion_weight",
 )  # fmt: skip
+_HEAD_TRAINING_OF_FORMAT_2 = (3000, 0.001)
 
 
 @dataclass(frozen=True)
@@ -103,6 +118,7 @@ class Manifest(StoredTable):
                 added_by=AddedBy.TEACH if is_taught else AddedBy.FINETUNE,
                 learnt_by=learnt_by,
                 features=next(features) if is_stored else None,
+                is_stored=is_stored,
             )
 
 
@@ -115,9 +131,20 @@ def with_all_evidence(tensors: dict[str, Tensor], metadata: Metadata) -> dict[st
     return tensors | {"calibration.evidence": widened}
 
 
-def group_apart(group: bytes) -> bytes:
-    """Rename a calibration image's group where only its looks tie it to training images. The user's split stands."""
-    return digest_of("apart", group)
+def pooled_scales(evidence: Evidence) -> Scales:
+    """Before format 5, all images shared one scale. Only the patches' mean was by class, with a prior of 3 images."""
+    parts = Scales.of(evidence).parts.at(torch.tensor([0]))
+    if evidence.patches is None:
+        return Scales(parts, None)
+    own = evidence.patches.strangeness
+    sections = evidence.patches.sections
+    counts = torch.bincount(sections, minlength=int(sections.max()) + 2)
+    sums = own.new_zeros(len(counts)).index_add_(0, sections, own)
+    means = (sums + 3 * own.mean()) / (counts + 3)
+    mean_of_others = (own.sum() - own) / (len(own) - 1) if len(own) > 1 else own
+    offsets = own - (sums[sections] - own + 3 * mean_of_others) / (counts[sections] + 2)
+    deviation = offsets.square().mean().sqrt().clamp_min(LEAST_PATCH_DEVIATION)
+    return Scales(parts, Scaling(means[:, None], deviation.expand(len(means), 1)))
 
 
 def with_head_settings(metadata: Metadata) -> TrainingRecord | None:
@@ -132,11 +159,10 @@ def _head_settings(record: TrainingRecord, metadata: Metadata) -> HeadSettings:
     values: dict[str, Any] = {name: record.settings.get(name) for name in _HEAD_SETTINGS}
     if record.settings.get("mode") == "heads":
         values["epochs"] = record.settings.get("epochs")
-    # Formats 1 and 2 recorded the defaults of their day, which give way to today's.
-    if metadata.format < Manifest.FORMAT:
+    if metadata.format < Manifest.FORMAT:  # They recorded their own defaults as if the user had chosen them.
         if values["repulsion_weight"] == 1 / record.images:
             del values["repulsion_weight"]
-        if (values["head_steps"], values["head_lr"]) == (3000, 0.001):
+        if (values["head_steps"], values["head_lr"]) == _HEAD_TRAINING_OF_FORMAT_2:
             del values["head_steps"], values["head_lr"]
     settings = FinetuneSettings.checked(values)
     heads = metadata.members[0].heads

@@ -12,6 +12,7 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
+from rlle.checkpoints.names import last_names
 from rlle.checkpoints.table import CALIBRATES, AddedBy, ImageTable, LearntBy, Repeat, Role, Row
 from rlle.data.items import DIGEST_SIZE
 
@@ -43,7 +44,11 @@ class StoredTable(ABC):
     @property
     def calibration_digests(self) -> list[bytes]:
         """The image of each row of the calibration."""
-        return as_digests(self.digests[self.having(CALIBRATES)])
+        return as_digests(self.digests[self.sets_threshold])
+
+    @property
+    def sets_threshold(self) -> Tensor:
+        return self.having(CALIBRATES)
 
     def having(self, roles: Sequence[Role]) -> Tensor:
         return torch.isin(self.roles, torch.tensor(roles, dtype=torch.uint8))
@@ -53,7 +58,8 @@ class _Text(BaseModel):
     """The columns that are not numbers. The last two are by row, and leave out the rows that have none."""
 
     labels: list[str]
-    paths: list[str]
+    paths: list[str] | None = None
+    """Only in format 4."""
     repulsion_sources: list[str]
     repeats: dict[int, tuple[Repeat, ...]]
     repels: dict[int, tuple[int, ...]]
@@ -75,16 +81,30 @@ class PackedTable(StoredTable):
     scale: Tensor  # [1], the power of two that the features are multiplied by
     text: Tensor  # uint8: JSON
     strangeness: Tensor | None  # float32 [images, sections], or NaN; only for a model with a bank
+    # Format 4 has none of these.
+    checked: Tensor | None  # bool [images]
+    labels_only: Tensor | None  # bool [images]
+    has_patches: Tensor | None  # bool [images]
+    patches: Tensor | None  # float16 [images that have them, patches, channels]
+
+    @property
+    def sets_threshold(self) -> Tensor:
+        return self.having(CALIBRATES) & ~self._marks(self.labels_only)
+
+    def _marks(self, column: Tensor | None) -> Tensor:
+        return torch.zeros_like(self.corrected) if column is None else column
 
     def fits(self, width: int, calibration_images: int) -> bool:
         count = self.roles.numel()
         columns = (self.roles, self.labels, self.added_by, self.corrected, self.learnt_by, self.has_features)
+        marks = map(self._marks, (self.checked, self.labels_only, self.has_patches))
         return (
-            all(column.shape == (count,) for column in columns)
+            all(column.shape == (count,) for column in (*columns, *marks))
+            and (0 if self.patches is None else len(self.patches)) == int(self._marks(self.has_patches).sum())
             and self.digests.shape == self.groups.shape == (count, DIGEST_SIZE)
             and self.features.shape == (int(self.has_features.sum()), width)
             and self.scale.shape == (1,)
-            and int(self.having(CALIBRATES).sum()) == calibration_images
+            and int(self.sets_threshold.sum()) == calibration_images
         )
 
     def unpack(self) -> ImageTable:
@@ -98,6 +118,10 @@ class PackedTable(StoredTable):
         corrected = self.corrected.tolist()
         learnt_by = self.learnt_by.tolist()
         strangeness = [None] * len(roles) if self.strangeness is None else _rows_of_numbers(self.strangeness)
+        checked = self._marks(self.checked).tolist()
+        labels_only = self._marks(self.labels_only).tolist()
+        has_patches = self._marks(self.has_patches).tolist()
+        patches = iter(() if self.patches is None else self.patches.numpy())
         rows = []
         for at, has_features in enumerate(self.has_features.tolist()):
             row = Row(
@@ -105,14 +129,18 @@ class PackedTable(StoredTable):
                 role=Role(roles[at]),
                 group=groups[at],
                 label=text.labels[labels[at]] if labels[at] >= 0 else None,
-                path=text.paths[at],
+                path=text.paths[at] if text.paths else "",
                 repeats=text.repeats.get(at, ()),
                 repels=tuple(text.repulsion_sources[source] for source in text.repels.get(at, ())),
                 added_by=AddedBy(added_by[at]),
                 corrected=corrected[at],
+                checked=checked[at],
+                labels_only=labels_only[at],
                 learnt_by=LearntBy(learnt_by[at]),
                 features=next(features) if has_features else None,
+                is_stored=has_features,
                 strangeness=strangeness[at],
+                patches=next(patches) if has_patches[at] else None,
             )
             rows.append(row)
         return ImageTable(rows, text.repulsion_sources)
@@ -126,12 +154,12 @@ def pack(table: ImageTable, width: int) -> PackedTable:
     sources = table.repulsion_sources
     text = {
         "labels": labels,
-        "paths": [row.path for row in rows],
-        "repulsion_sources": sources,
+        "repulsion_sources": last_names(sources),
         "repeats": {at: row.repeats for at, row in enumerate(rows) if row.repeats},
         "repels": {at: list(map(sources.index, row.repels)) for at, row in enumerate(rows) if row.repels},
     }
     features, scale = _halved([row.features for row in rows if row.features is not None], width)
+    patches = [row.patches for row in rows if row.patches is not None]
     return PackedTable(
         digests=_as_tensor(row.digest for row in rows).view(-1, DIGEST_SIZE),
         groups=_as_tensor(row.group for row in rows).view(-1, DIGEST_SIZE),
@@ -145,6 +173,10 @@ def pack(table: ImageTable, width: int) -> PackedTable:
         scale=torch.tensor([scale]),
         text=_as_tensor([json.dumps(text, separators=(",", ":")).encode()]),
         strangeness=_stacked([row.strangeness for row in rows]),
+        checked=torch.tensor([row.checked for row in rows], dtype=torch.bool),
+        labels_only=torch.tensor([row.labels_only for row in rows], dtype=torch.bool),
+        has_patches=torch.tensor([row.patches is not None for row in rows]) if patches else None,
+        patches=torch.from_numpy(np.stack(patches)) if patches else None,
     )
 
 
@@ -153,13 +185,13 @@ def features_fit(images: int, width: int) -> bool:
 
 
 def is_findable(row: Row) -> bool:
-    """Tell the images that lie in a source which the checkpoint names. Lessons and repulsion images don't."""
-    return row.added_by != AddedBy.TEACH and row.role not in (Role.UNKNOWN, Role.REPULSION) and not row.repels
+    """Tell the images whose features a large model may leave out, since `teach` can read them again."""
+    is_of_a_source = not row.is_a_lesson and row.role not in (Role.UNKNOWN, Role.REPULSION) and not row.repels
+    return is_of_a_source and not row.is_stored
 
 
 def without_findable_features(table: ImageTable) -> ImageTable:
-    """Leave out the features and the paths that `teach` can get from the model's sources."""
-    return table.put(replace(row, features=None, path="") for row in table if is_findable(row))
+    return table.put(replace(row, features=None) for row in table if is_findable(row))
 
 
 def as_digests(tensor: Tensor) -> list[bytes]:

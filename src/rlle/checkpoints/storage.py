@@ -14,6 +14,7 @@ from rlle.checkpoints.checkpoint import (
     BACKBONE,
     BANK,
     CALIBRATION,
+    CLUSTERS,
     HEADS,
     LANDMARKS,
     OUTCOMES,
@@ -24,18 +25,19 @@ from rlle.checkpoints.checkpoint import (
 from rlle.checkpoints.identity import model_id
 from rlle.checkpoints.metadata import (
     FORMAT_VERSION,
-    CalibrationRecord,
     Metadata,
     damaged,
     open_checkpoint,
 )
-from rlle.checkpoints.old_formats import Manifest, with_all_evidence, with_head_settings
+from rlle.checkpoints.names import without_paths
+from rlle.checkpoints.old_formats import Manifest, pooled_scales, with_all_evidence, with_head_settings
 from rlle.checkpoints.packing import PackedTable, StoredTable
 from rlle.checkpoints.tensors import bytes_of, checksum, serialised
-from rlle.core.calibration import Calibration, Outcomes
+from rlle.core.calibration import Calibration, LabelCalibration, Outcomes
+from rlle.core.clusters import Clusters
 from rlle.core.heads import Heads, heads_from
 from rlle.core.landmarks import Landmarks
-from rlle.core.novelty import FUSIONS, PARTS
+from rlle.core.novelty import FUSIONS, PARTS, Evidence
 from rlle.core.patch_bank import PatchBank, PatchLayer
 from rlle.core.patch_novelty import PatchEvidence
 from rlle.errors import InputError, first_line
@@ -47,7 +49,7 @@ from rlle.models.origin import Origin
 from rlle.runtime.files import write_output
 from rlle.settings import Novelty
 
-Part = TypeVar("Part", Landmarks, Manifest, Outcomes, PackedTable, PatchBank, PatchEvidence)
+Part = TypeVar("Part", Clusters, Landmarks, Manifest, Outcomes, PackedTable, PatchBank, PatchEvidence)
 Tensors = Mapping[str, Tensor]
 
 _SCORES = ("novelty", "total", "aleatoric", "epistemic")
@@ -61,7 +63,7 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
 def checkpoint_bytes(checkpoint: Checkpoint) -> bytes:
     tensors = checkpoint.tensors
     update = {"format": FORMAT_VERSION, "written_by": f"rlle {__version__}", "checksum": checksum(tensors)}
-    return serialised(tensors, checkpoint.metadata.model_copy(update=update).stored())
+    return serialised(tensors, without_paths(checkpoint.metadata).model_copy(update=update).stored())
 
 
 def load_checkpoint(path: Path) -> Checkpoint:
@@ -109,13 +111,15 @@ def _assembled(metadata: Metadata, tensors: Tensors) -> Checkpoint:
         novelty=cast(Novelty, metadata.novelty),
         keeps_layer=metadata.keeps_layer,
         landmarks=landmarks,
-        calibration=_calibration(record, tensors, evidence_columns, bank) if record else None,
+        clusters=_clusters(tensors, classifier.heads),
+        calibration=_calibration(metadata, tensors, evidence_columns, has_bank=bank is not None),
         calibration_precision=record.precision if record else "fp32",
         calibration_data=record.data if record else None,
         training=with_head_settings(metadata),
         stored_table=stored_table,
         history=metadata.history,
         bank=bank,
+        handed_on=metadata.handed_on,
     )
 
 
@@ -157,6 +161,14 @@ def _landmarks(metadata: Metadata, tensors: Tensors, heads: Heads) -> Landmarks 
     return landmarks
 
 
+def _clusters(tensors: Tensors, heads: Heads) -> Clusters | None:
+    own = _under(CLUSTERS, tensors)
+    clusters = _part(Clusters, own) if own else None
+    if clusters and not clusters.fits(heads.features, heads.classes):
+        raise ValueError("its clusters don't match its description")
+    return clusters
+
+
 def _bank(metadata: Metadata, tensors: Tensors, classifier: Classifier, table: StoredTable | None) -> PatchBank | None:
     record = metadata.bank
     if record is None:
@@ -166,8 +178,7 @@ def _bank(metadata: Metadata, tensors: Tensors, classifier: Classifier, table: S
     layer = PatchLayer(record.layer, record.rows, record.columns, record.channels)
     bank = _part(PatchBank, _under(BANK, tensors), layer=layer)
     has_layer = layer.name in dict(classifier.backbone.named_modules())
-    strangeness = table.tensors["strangeness"] if table else torch.empty(0)
-    has_strangeness = table is not None and strangeness.shape == (len(table.roles), bank.section_count)
+    has_strangeness = table is None or table.tensors["strangeness"].shape == (len(table.roles), bank.section_count)
     if not (has_layer and has_strangeness and bank.fits(classifier.heads.classes)):
         raise ValueError("its bank of patches doesn't match its description")
     return bank
@@ -179,29 +190,45 @@ def _stored_table(metadata: Metadata, tensors: Tensors) -> StoredTable | None:
     if (packed or manifest) and metadata.training is None:
         raise ValueError("it has a list of images and no record of its training")
     if packed:
-        return _part(PackedTable, packed, strangeness=packed.get("strangeness"))
+        optional = ("strangeness", "checked", "labels_only", "has_patches", "patches")
+        return _part(PackedTable, packed, **{name: packed.get(name) for name in optional})
     return _part(Manifest, manifest, metadata=metadata) if manifest else None
 
 
-def _calibration(
-    record: CalibrationRecord, tensors: Tensors, evidence_columns: int, bank: PatchBank | None
-) -> Calibration:
-    columns = _under(CALIBRATION, tensors)
-    outcomes = _under(OUTCOMES, tensors)
-    evidence = columns.pop("evidence").clone() if evidence_columns else None
-    if (
-        any(column.shape != (record.images,) for column in columns.values())
-        or any(tensor.shape[:1] != (record.images,) for tensor in outcomes.values())
-        or (evidence is not None and evidence.shape != (record.images, evidence_columns))
-    ):
-        raise ValueError("its calibration doesn't match its description")
-    return Calibration(
-        temperature=record.temperature,
-        scores={name: columns[name].clone() for name in _SCORES},
-        predicted=columns["predicted"].clone(),
-        nonconformity=columns["nonconformity"].clone() if record.labelled else None,
-        evidence=evidence,
-        outcomes=_part(Outcomes, outcomes) if outcomes else None,
-        patches=_part(PatchEvidence, _under(PATCH_EVIDENCE, tensors)) if bank else None,
-        least_confidence=record.least_confidence,
+def _calibration(metadata: Metadata, tensors: Tensors, part_count: int, has_bank: bool) -> Calibration | None:
+    record = metadata.calibration
+    if record is None:
+        return None
+    columns = {name: tensor.clone() for name, tensor in _under(CALIBRATION, tensors).items()}
+    labelled = (
+        _label_calibration(columns, _under(OUTCOMES, tensors), len(metadata.classes)) if record.labelled else None
     )
+    parts = columns.pop("evidence") if part_count else None
+    has_shapes = all(column.shape == (record.images,) for column in columns.values())
+    if not has_shapes or (parts is not None and parts.shape != (record.images, part_count)):
+        raise ValueError("its calibration doesn't match its description")
+    evidence = None
+    if parts is not None:
+        patches = _part(PatchEvidence, _under(PATCH_EVIDENCE, tensors)) if has_bank else None
+        evidence = Evidence(parts, columns.get("clusters", torch.zeros_like(columns["predicted"])), patches)
+    return Calibration(
+        scores={name: columns[name] for name in _SCORES},
+        predicted=columns["predicted"],
+        evidence=evidence,
+        temperature=record.temperature,
+        labelled=labelled,
+        least_confidence=record.least_confidence,
+        pooled_scales=pooled_scales(evidence) if evidence and "clusters" not in columns else None,
+    )
+
+
+def _label_calibration(columns: dict[str, Tensor], outcomes: Tensors, classes: int) -> LabelCalibration:
+    """Take its tensors out of `columns`. They may have other rows than those of the threshold."""
+    nonconformity = columns.pop("nonconformity")
+    prevalence = columns.pop("prevalence", None)
+    has_rows = nonconformity.ndim == 1 and all(each.shape[:1] == nonconformity.shape for each in outcomes.values())
+    is_complete = not outcomes or "p_values" in outcomes or nonconformity.shape == columns["predicted"].shape
+    if not (has_rows and is_complete) or (prevalence is not None and prevalence.shape != (classes,)):
+        raise ValueError("its calibration doesn't match its description")
+    kept = _part(Outcomes, outcomes, p_values=outcomes.get("p_values")) if outcomes else None
+    return LabelCalibration(nonconformity, kept, prevalence)

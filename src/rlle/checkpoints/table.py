@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rlle.data.items import Item, RememberedItem
+from rlle.data.items import Item, RememberedItem, digest_of
 
 
 class Role(IntEnum):
@@ -31,12 +31,15 @@ class Role(IntEnum):
     """It only repels the heads."""
     IDLE = 5
     """It does nothing now. The row remembers its label, or that earlier weights trained on it."""
+    STRAY = 6
+    """It lies far from all the rest, so it neither trains nor calibrates."""
 
 
 class AddedBy(IntEnum):
     FINETUNE = 0
     TEACH = 1
     CALIBRATE = 2
+    """Or by `finetune --val`."""
 
 
 class LearntBy(IntEnum):
@@ -68,17 +71,26 @@ class Row:
     """The images of one patient, part or video share it. An image that has no relatives is its own group."""
     label: str | None = None
     path: str = ""
+    """Checkpoints don't store it. `whereabouts.py` keeps it on the user's machine."""
     repeats: tuple[Repeat, ...] = ()
     repels: tuple[str, ...] = ()
     """The repulsion sources that list it. A training image may repel too."""
     added_by: AddedBy = AddedBy.FINETUNE
     corrected: bool = False
     """`teach` changed its label."""
+    checked: bool = False
+    """`teach` confirmed its label."""
+    labels_only: bool = False
+    """It calibrates the label sets, while unlabelled images from the field set the threshold."""
     learnt_by: LearntBy = LearntBy.NOTHING
     features: np.ndarray | None = None
     """Float32 [features], from the model's backbone. None until they are computed or found again."""
+    is_stored: bool = False
+    """A checkpoint had its features, so every later one keeps them, however large it grows."""
     strangeness: np.ndarray | None = None
     """Float32 [sections], for a model with a bank: how far its strangest patches are from those of other groups."""
+    patches: np.ndarray | None = None
+    """Float16 [patches, channels]: its strangest ones, to measure again when the bank changes."""
     item: Item | None = None
     """The image itself, where this run has it. Checkpoints don't store it."""
 
@@ -86,10 +98,19 @@ class Row:
     def is_taught(self) -> bool:
         return self.added_by == AddedBy.TEACH or self.corrected
 
+    @property
+    def is_a_lesson(self) -> bool:
+        """It holds a person's answer, which no source of the model would give again."""
+        return (self.is_taught or self.checked) and (self.label is not None or self.role != Role.IDLE)
+
+    @property
+    def sets_threshold(self) -> bool:
+        return self.role in CALIBRATES and not self.labels_only
+
     def as_item(self) -> Item:
         """Return the image under this row's label. If it is not at hand, its last known path stands for it."""
         if self.item is None:
-            return RememberedItem(self.path, self.label, self.digest)
+            return RememberedItem(self.path or f"image {self.digest.hex()[:12]}", self.label, self.digest, page=0)
         return self.item if self.item.label == self.label else replace(self.item, label=self.label)
 
 
@@ -138,13 +159,19 @@ class ImageTable:
         """Relieve the calibration images. Those that `calibrate` alone brought are forgotten."""
         rows = []
         for row in self:
+            is_forgotten = row.added_by == AddedBy.CALIBRATE and not (row.is_a_lesson or row.learnt_by)
             if row.role == Role.CROSS_FITTED:
-                rows.append(replace(row, role=Role.TRAINING))
-            elif row.role != Role.HELD_OUT:
+                rows.append(replace(row, role=Role.TRAINING, labels_only=False, patches=None))
+            elif row.role == Role.HELD_OUT and not is_forgotten:
+                rows.append(replace(row, role=Role.IDLE, labels_only=False, patches=None))
+            elif row.role not in (Role.HELD_OUT, Role.STRAY) or not is_forgotten:
                 rows.append(row)
-            elif row.added_by != AddedBy.CALIBRATE or row.corrected or row.learnt_by:
-                rows.append(replace(row, role=Role.IDLE))
         return ImageTable(rows, self.repulsion_sources)
+
+    def without_threshold(self) -> "ImageTable":
+        """Like `without_calibration`, but the labelled images go on calibrating the label sets."""
+        labelled = [replace(row, labels_only=True, patches=None) for row in self.having(*CALIBRATES) if row.label]
+        return self.without_calibration().put(labelled)
 
     def after_training(self, part: LearntBy) -> "ImageTable":
         """Record that this part of the model has trained on the training images and the examples."""
@@ -183,6 +210,11 @@ class ImageTable:
     def backbone_groups(self) -> set[bytes]:
         """The groups that trained the backbone, and so may never calibrate."""
         return _backbone_groups(self)
+
+
+def group_apart(group: bytes) -> bytes:
+    """Rename a calibration image's group where only its looks tie it to training images. The user's split stands."""
+    return digest_of("apart", group)
 
 
 def _backbone_groups(rows: Iterable[Row]) -> set[bytes]:

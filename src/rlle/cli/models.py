@@ -40,7 +40,7 @@ def teach(
     skip_unreadable: SkipUnreadable = False,
     **options: Any,
 ) -> None:
-    """Add images, corrected labels, classes or examples of unknowns to a model.
+    """Add images, corrections, classes or unknowns to a model, or forget images.
 
     The backbone stays as it is, and the earlier images are not needed. What the model was taught earlier is kept.
     """
@@ -56,7 +56,7 @@ def calibrate(
 ) -> None:
     """Set the thresholds again, on images from where the model runs.
 
-    No weight changes. With labels, the temperature and the label sets are fitted again too.
+    No weight changes. With labels, the temperature and the label sets are fitted again too; without, they stay.
     --false-alarm and --coverage only check that there are enough images; they are not stored.
     """
     report = rlle.calibrate(data, **given(options))
@@ -77,9 +77,10 @@ def attach(**options: Any) -> None:
 
 @with_flags(settings.ExportSettings)
 def export(**options: Any) -> None:
-    """Write the model as one ONNX file, from pixels to p-values.
+    """Write the model as one ONNX file, or as a checkpoint to hand on.
 
-    It is saved only once ONNX Runtime has given the same scores with it.
+    An ONNX file is saved only once ONNX Runtime has given the same scores with it. FILE.safetensors scores as the model
+    does, and has no table of images.
     """
     show(export_summary(rlle.export(**given(options))))
 

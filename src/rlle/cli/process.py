@@ -7,7 +7,7 @@ import warnings
 
 from PIL import Image
 
-from rlle.data.images.decoding import MAX_PIXELS
+from rlle.data.images.footprint import MAX_PIXELS
 from rlle.runtime.memory import keep_freed_memory
 
 

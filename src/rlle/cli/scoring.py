@@ -131,9 +131,9 @@ def review(
     skip_unreadable: SkipUnreadable = False,
     **options: Any,
 ) -> None:
-    """Write a page on which to label the most novel images.
+    """Write a page on which to label the images that the model may have wrong.
 
-    It shows why each is strange, and saves labels.csv for `rlle teach`. Piped, the command also prints their rows.
+    It shows why each was picked, and saves labels.csv for `rlle teach`. Piped, the command also prints their rows.
     """
     rows = rlle.review(*sources or (), **given(options))
     shown, page = [row for row in rows if not row.error], settings.ReviewSettings.checked(given(options)).output

@@ -8,8 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from rlle.core.novelty import FUSIONS, PARTS, Scaling
-from rlle.core.patch_novelty import PatchEvidence, PatchScale
+from rlle.core.novelty import FUSIONS, PARTS, Evidence, Scales
 from rlle.core.prediction import Prediction
 from rlle.core.uncertainty import log_probabilities
 from rlle.settings import Novelty
@@ -24,11 +23,16 @@ _LOG_TEMPERATURE_DEVIATION = 0.5
 
 @dataclass(frozen=True)
 class Outcomes:
-    """The calibration images' labels, and their most probable classes at out-of-fold temperatures."""
+    """The labelled calibration images' labels, and their most probable classes at out-of-fold temperatures."""
 
     labels: Tensor  # [images]
     log_probs: Tensor  # [images, kept classes], falling
     classes: Tensor  # [images, kept classes]
+    p_values: Tensor | None = None  # [images], where other images set the threshold
+
+    @property
+    def are_right(self) -> Tensor:
+        return self.classes[:, 0] == self.labels
 
     def have_one_label(self, limits: Tensor) -> Tensor:
         """Mark the images whose label set is the top class alone, for these limits on 1 - p, [classes]."""
@@ -38,47 +42,66 @@ class Outcomes:
 
 
 @dataclass(frozen=True)
-class Calibration:
-    """What is kept of the calibration images. Every tensor has one row for each."""
+class LabelCalibration:
+    """What label sets are made from."""
 
-    temperature: float
+    nonconformity: Tensor
+    """For each labelled image, one minus its true class's probability at an out-of-fold temperature."""
+    outcomes: Outcomes | None
+    """None in formats 1 and 2."""
+    prevalence: Tensor | None = None
+    """Each class's number of training images over a typical image's class's, [classes]. None before format 5."""
+
+    @classmethod
+    def of(cls, tempered: Tensor, labels: Tensor, prevalence: Tensor | None = None) -> "LabelCalibration":
+        """`tempered` holds the images' log-probabilities at out-of-fold temperatures, [images, classes]."""
+        log_probs, classes = (each[:, :_KEPT_CLASSES].clone() for each in tempered.sort(descending=True, stable=True))
+        return cls(-tempered.gather(1, labels[:, None])[:, 0].expm1(), Outcomes(labels, log_probs, classes), prevalence)
+
+    def with_p_values(self, p_values: Tensor) -> "LabelCalibration":
+        return replace(self, outcomes=self.outcomes and replace(self.outcomes, p_values=p_values))
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """What is kept of the images that set the threshold, and of the labelled ones. Usually they are the same."""
+
     scores: dict[str, Tensor]
     """Novelty and the three uncertainties."""
     predicted: Tensor
-    nonconformity: Tensor | None
-    """One minus the true class's probability, at an out-of-fold temperature. None without labels."""
-    evidence: Tensor | None = None
-    """What a fused novelty is made of, [images, columns]."""
-    outcomes: Outcomes | None = None
-    """None without labels, and in formats 1 and 2."""
-    patches: PatchEvidence | None = None
-    """For a model with a bank of patches."""
-    least_confidence: float = 0.0
+    evidence: Evidence | None = None
+    temperature: float = 1.0
+    labelled: LabelCalibration | None = None
+    least_confidence: float = _LEAST_CONFIDENCE
     """That of an `ok` image. Calibrations from before format 5 have no such bar."""
+    pooled_scales: Scales | None = None
+    """Before format 5, all clusters shared their usual values."""
+
+    @classmethod
+    def of(cls, prediction: Prediction) -> "Calibration":
+        """Keep what p-values need of the predictions on held-out images."""
+        return cls(prediction.scores, prediction.labels, prediction.evidence)
 
     def __len__(self) -> int:
         return len(self.predicted)
 
     @property
-    def is_labelled(self) -> bool:
-        return self.nonconformity is not None
+    def outcomes(self) -> Outcomes | None:
+        return self.labelled.outcomes if self.labelled else None
 
     def has_measured(self, part: str) -> bool:
-        return self.evidence is not None and bool(self.evidence[:, PARTS.index(part)].any())
+        return self.evidence is not None and bool(self.evidence.parts[:, PARTS.index(part)].any())
 
     @cached_property
-    def scaling(self) -> Scaling | None:
-        if self.evidence is None:
-            return None
-        return replace(Scaling.of(self.evidence), patches=PatchScale.of(self.patches) if self.patches else None)
+    def scales(self) -> Scales | None:
+        return self.pooled_scales or (Scales.of(self.evidence) if self.evidence else None)
 
     def by(self, novelty: Novelty) -> "Calibration":
         """Return the same images' calibration for another definition of novelty."""
         if novelty not in FUSIONS:
             return replace(self, scores=self.scores | {"novelty": self.scores[novelty]})
         assert self.evidence is not None
-        fused = FUSIONS[novelty].fuse_held_out(self.evidence, self.patches)
-        return replace(self, scores=self.scores | {"novelty": fused})
+        return replace(self, scores=self.scores | {"novelty": FUSIONS[novelty].fuse_held_out(self.evidence)})
 
     @cached_property
     def _sorted_novelty(self) -> Tensor:
@@ -89,6 +112,12 @@ class Calibration:
         at_least_as_novel = len(self) - torch.searchsorted(self._sorted_novelty, novelty)
         return (1 + at_least_as_novel).double() / (1 + len(self))
 
+    @property
+    def labelled_p_values(self) -> Tensor:
+        """Those of the labelled images."""
+        apart = self.outcomes.p_values if self.outcomes else None
+        return self.p_values(self.scores["novelty"]) if apart is None else apart
+
     def novelty_threshold(self, false_alarm: float) -> float:
         """Return the novelty above which an image is unknown; infinite if the rate can't be reached."""
         return conformal_quantile(self._sorted_novelty, 1 - _exact(false_alarm))
@@ -98,38 +127,16 @@ class Calibration:
         return math.log(self.least_confidence) if self.least_confidence else -math.inf
 
     def are_ok(self, false_alarm: float, limits: Tensor | None) -> Tensor:
-        """Mark the calibration images that come out `ok`, for these `limits` on 1 - p. Without outcomes, the known."""
-        ok = ~self.alarms(false_alarm)
+        """Mark the labelled images that come out `ok`, for these `limits` on 1 - p. Without outcomes, the known."""
+        ok = self.labelled_p_values > false_alarm
         if self.outcomes is None or limits is None:
             return ok
         return ok & self.outcomes.have_one_label(limits) & (self.outcomes.log_probs[:, 0] >= self.least_log_confidence)
 
-    def alarms(self, false_alarm: float) -> Tensor:
-        """Mark the calibration images that are themselves above the threshold."""
-        return self.scores["novelty"] > self.novelty_threshold(false_alarm)
 
-
-def calibrate(prediction: Prediction, labels: Tensor | None, groups: Tensor | None = None) -> Calibration:
-    """Keep what verdicts need of the predictions on held-out images, whose `labels` may be unknown."""
-    unlabelled = Calibration(
-        temperature=1.0,
-        scores=prediction.scores,
-        predicted=prediction.labels,
-        nonconformity=None,
-        evidence=prediction.evidence,
-        patches=prediction.patches,
-        least_confidence=_LEAST_CONFIDENCE,
-    )
-    if labels is None:
-        return unlabelled
-    tempered = out_of_fold_log_probs(prediction.log_probs, labels, groups)
-    log_probs, classes = (each[:, :_KEPT_CLASSES].clone() for each in tempered.sort(descending=True, stable=True))
-    return replace(
-        unlabelled,
-        temperature=fit_temperature(prediction.log_probs, labels),
-        nonconformity=-tempered.gather(1, labels[:, None])[:, 0].expm1(),
-        outcomes=Outcomes(labels, log_probs, classes),
-    )
+def prevalence_of(counts: Tensor) -> Tensor:
+    """Divide the classes' `counts` by that of a typical image's class."""
+    return counts.double() * counts.sum() / counts.square().sum()
 
 
 def temper(log_probs: Tensor, temperature: float) -> Tensor:
@@ -160,6 +167,11 @@ def out_of_fold_log_probs(log_probs: Tensor, labels: Tensor, groups: Tensor | No
 def images_for_false_alarm(rate: float) -> int:
     """Return how many calibration images it takes before any p-value can be as low as `rate`."""
     return math.ceil(1 / _exact(rate)) - 1
+
+
+def least_false_alarm(images: int) -> float:
+    """Return a round rate that this many calibration images can give."""
+    return math.ceil(1000 / (images + 1)) / 1000
 
 
 def images_for_coverage(coverage: float) -> int:

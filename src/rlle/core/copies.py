@@ -146,19 +146,15 @@ def _relative(distances: Tensor) -> Tensor:
     return distances / torch.minimum(reach[:, None], reach)
 
 
-def most_informative(
-    uncertainty: Tensor,
-    features: Tensor,
-    count: int,
-    anchors: Tensor | None,
-    groups: Sequence[Hashable] | None = None,
-) -> list[int]:
-    """Return up to `count` rows, most uncertain first, skipping each near-copy of a row that is already chosen.
+def representatives(
+    worth: Tensor, features: Tensor, count: int, anchors: Tensor | None, groups: Sequence[Hashable] | None = None
+) -> dict[int, list[int]]:
+    """Choose up to `count` rows, the worthiest first. Each maps to its near-copies, which are passed over for it.
 
     Args:
-        uncertainty: What to rank by, [images].
+        worth: What to rank by, [images].
         features: [images, features].
-        count: The most rows to return.
+        count: The most rows to choose.
         anchors: The model's, which say how far apart different images lie. The pool itself is a poor second choice
             for that, since it may be mostly copies.
         groups: Each row's group. At most one row of a group is chosen.
@@ -167,19 +163,23 @@ def most_informative(
     neighbours = _distances(typical, typical).topk(min(_TYPICAL_NEIGHBOURS + 1, len(typical)), largest=False).values
     reach = _COPY_DISTANCE * neighbours[:, -1].median()
     groups = groups or range(len(features))
-    chosen: list[int] = []
-    chosen_groups = set()
-    for rows in uncertainty.argsort(descending=True, stable=True).split(_CANDIDATES_AT_ONCE):
+    chosen: dict[int, list[int]] = {}
+    by_group: dict[Hashable, int] = {}
+    for rows in worth.argsort(descending=True, stable=True).split(_CANDIDATES_AT_ONCE):
         points = power_normalise(features[rows])
-        taken = (_distances(points, power_normalise(features[chosen])) < reach).any(1)
-        copies = _distances(points, points) < reach
+        earlier = list(chosen)
+        original = torch.full((len(rows),), -1)
+        if earlier:
+            distances, nearest = _distances(points, power_normalise(features[earlier])).min(1)
+            original = torch.where(distances < reach, torch.tensor(earlier)[nearest], original)
         for position, row in enumerate(rows.tolist()):
-            if not taken[position] and groups[row] not in chosen_groups:
-                chosen.append(row)
-                chosen_groups.add(groups[row])
-                taken |= copies[position]
-                if len(chosen) == count:
-                    return chosen
+            leader = by_group.get(groups[row], int(original[position]))
+            if leader >= 0:
+                chosen[leader].append(row)
+            elif len(chosen) < count:
+                chosen[row] = []
+                by_group[groups[row]] = row
+                original[(original < 0) & (_distances(points[position, None], points)[0] < reach)] = row
     return chosen
 
 

@@ -87,10 +87,14 @@ def power_normalise(features: Tensor) -> Tensor:
     return normalize(features.sign() * features.abs().sqrt())
 
 
+def distances_between(points: Tensor, others: Tensor) -> Tensor:
+    """Unit vectors that lie close together would lose their distance to rounding, unless centred first."""
+    origin = others[0]
+    return torch.cdist(points - origin, others - origin)
+
+
 def _kernel(points: Tensor, anchors: Tensor, width: Tensor) -> Tensor:
-    # Unit vectors that lie close together would lose their distance to rounding, unless centred first.
-    origin = anchors[0]
-    return (-torch.cdist(points - origin, anchors - origin).square() / width).exp()
+    return (-distances_between(points, anchors).square() / width).exp()
 
 
 def _class_by_class(labels: Tensor, seed: int) -> Tensor:

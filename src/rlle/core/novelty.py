@@ -1,4 +1,5 @@
-"""Novelty scores that fuse the heads' disagreement with where an image's features lie. In standard scores:
+"""Novelty scores that fuse the heads' disagreement with where an image's features lie. In standard scores
+within the image's cluster:
 
     fused = 0.5 disagreement + boundary + 2 isolation + 2 max(0, distance - 2)
     guided = max(fused, 0.25 disagreement + 0.5 boundary + 2 resemblance + 2 max(0, distance - 2))
@@ -9,13 +10,15 @@ docs/method.md defines each part. The boundary part is fDBD (Liu and Qin, 2024).
 Checkpoints name the definition that they were calibrated with, so a change here needs a new name.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from rlle.core.landmarks import Landmarks
-from rlle.core.patch_novelty import PatchEvidence, PatchScale, held_out_scores
+from rlle.core.patch_novelty import LEAST_PATCH_DEVIATION, PatchEvidence
+from rlle.core.scaling import Scaling, scores_among_the_others
 from rlle.core.uncertainty import Uncertainty
 
 # The columns of the evidence. A model with examples of unknowns has one more: the resemblance to them.
@@ -29,31 +32,60 @@ _LEAST_DEVIATION = 1e-6
 
 
 @dataclass(frozen=True)
-class Scaling:
-    """The usual values of the evidence: [parts], or one row for each image."""
+class Evidence:
+    """What a fused novelty is made of. Each tensor has a row for each image."""
 
-    mean: Tensor
-    deviation: Tensor
-    patches: PatchScale | None = None
+    parts: Tensor  # float64 [images, parts]
+    clusters: Tensor
+    patches: PatchEvidence | None = None
+    """For a model with a bank of patches."""
+
+    def at(self, rows: Tensor) -> "Evidence":
+        return Evidence(self.parts[rows], self.clusters[rows], self.patches and self.patches.at(rows))
 
     @classmethod
-    def of(cls, evidence: Tensor) -> "Scaling":
-        return cls(evidence.mean(0), evidence.std(0, correction=int(len(evidence) > 1)))
+    def joined(cls, each: Sequence["Evidence"]) -> "Evidence":
+        """Patches are added later."""
+        return cls(torch.cat([one.parts for one in each]), torch.cat([one.clusters for one in each]))
+
+
+@dataclass(frozen=True)
+class Scales:
+    """The usual values of the evidence, as the calibration images show them."""
+
+    parts: Scaling
+    patches: Scaling | None
 
     @classmethod
-    def leaving_each_out(cls, evidence: Tensor) -> "Scaling":
-        """Fit each image's scaling on the others, so that it ranks like an image that the fit never saw."""
-        count = len(evidence)
-        if count < 3:
-            return cls.of(evidence)
-        offsets = evidence - evidence.mean(0)
-        squares = offsets.square().sum(0) - offsets.square() * count / (count - 1)
-        return cls(evidence.mean(0) - offsets / (count - 1), (squares.clamp_min(0) / (count - 2)).sqrt())
+    def of(cls, evidence: Evidence) -> "Scales":
+        parts = Scaling.of(evidence.parts, evidence.clusters, _LEAST_DEVIATION)
+        if evidence.patches is None:
+            return cls(parts, None)
+        return cls(parts, Scaling.of(evidence.patches.column, evidence.clusters, LEAST_PATCH_DEVIATION))
+
+    def to(self, dtype: torch.dtype) -> "Scales":
+        return Scales(self.parts.to(dtype), self.patches and self.patches.to(dtype))
+
+    def standardised(self, evidence: Evidence) -> Evidence:
+        """Return the evidence in standard scores."""
+        patches = evidence.patches
+        if patches and self.patches:
+            patches = replace(patches, strangeness=self.patches.scores(patches.column, evidence.clusters)[:, 0])
+        return Evidence(self.parts.scores(evidence.parts, evidence.clusters), evidence.clusters, patches)
+
+
+def _standardised_by_the_others(evidence: Evidence) -> Evidence:
+    patches = evidence.patches
+    if patches:
+        scores = scores_among_the_others(patches.column, evidence.clusters, LEAST_PATCH_DEVIATION)
+        patches = replace(patches, strangeness=scores[:, 0])
+    parts = scores_among_the_others(evidence.parts, evidence.clusters, _LEAST_DEVIATION)
+    return Evidence(parts, evidence.clusters, patches)
 
 
 @dataclass(frozen=True)
 class Fusion:
-    """One definition of novelty. Its methods take evidence, [images, columns]."""
+    """One definition of novelty. Its methods take evidence in standard scores, but for `fuse_held_out`."""
 
     sums: tuple[dict[str, float], ...]
     """Each weighs the parts' standard scores, and the highest is the novelty. Resemblance needs examples to count."""
@@ -64,34 +96,30 @@ class Fusion:
     def parts(self, *, with_examples: bool) -> set[str]:
         return {name for each in self.sums for name in each if with_examples or "resemblance" not in each}
 
-    def contributions(self, evidence: Tensor, scaling: Scaling) -> Tensor:
-        """Return what each part adds to each sum, [images, sums, columns]."""
-        standard = list(((evidence - scaling.mean) / scaling.deviation.clamp_min(_LEAST_DEVIATION)).unbind(1))
+    def contributions(self, standard: Evidence) -> Tensor:
+        """Return what each part adds to each sum, [images, sums, parts]."""
+        scores = list(standard.parts.unbind(1))
         if self.usual_distance is not None:
             column = PARTS.index("distance")
-            standard[column] = (standard[column] - self.usual_distance).clamp_min(0)
-        names = names_of(evidence)
+            scores[column] = (scores[column] - self.usual_distance).clamp_min(0)
+        names = names_of(standard.parts)
         weights = [[each.get(name, 0.0) for name in names] for each in self.sums if each.keys() <= set(names)]
-        return torch.stack(standard, dim=1)[:, None] * evidence.new_tensor(weights)
+        return torch.stack(scores, dim=1)[:, None] * standard.parts.new_tensor(weights)
 
-    def fuse(self, evidence: Tensor, scaling: Scaling, patches: PatchEvidence | None = None) -> Tensor:
-        novelty = self.contributions(evidence, scaling).sum(2).amax(1)
+    def fuse(self, standard: Evidence) -> Tensor:
+        novelty = self.contributions(standard).sum(2).amax(1)
         if not self.sees_patches:
             return novelty
-        assert patches and scaling.patches, "A local novelty needs the images' strangeness."
-        return novelty + patches.contribution(scaling.patches.scores(patches))
+        assert standard.patches, "A local novelty needs the images' strangeness."
+        return novelty + standard.patches.contribution()
 
-    def fuse_held_out(self, evidence: Tensor, patches: PatchEvidence | None = None) -> Tensor:
+    def fuse_held_out(self, evidence: Evidence) -> Tensor:
         """Score the calibration images themselves, each scaled by the others.
 
         None gets less than its exact copy would as a new image, so ties still count against an alarm.
         """
-        scalings = Scaling.leaving_each_out(evidence), Scaling.of(evidence)
-        novelty = torch.maximum(*(self.contributions(evidence, scaling).sum(2).amax(1) for scaling in scalings))
-        if not self.sees_patches:
-            return novelty
-        assert patches, "A local novelty needs the images' strangeness."
-        return novelty + patches.contribution(held_out_scores(patches))
+        as_a_copy = self.fuse(Scales.of(evidence).standardised(evidence))
+        return torch.maximum(self.fuse(_standardised_by_the_others(evidence)), as_a_copy)
 
 
 _FUSED = {"disagreement": 0.5, "boundary": 1.0, "isolation": 2.0, "distance": 2.0}
@@ -108,8 +136,8 @@ FUSIONS = {
 }
 
 
-def names_of(evidence: Tensor) -> list[str]:
-    return [*PARTS, "resemblance"][: evidence.shape[1]]
+def names_of(parts: Tensor) -> list[str]:
+    return [*PARTS, "resemblance"][: parts.shape[1]]
 
 
 def geometry(features: Tensor, logits: Tensor, weight: Tensor, landmarks: Landmarks) -> dict[str, Tensor]:
@@ -133,7 +161,7 @@ def geometry(features: Tensor, logits: Tensor, weight: Tensor, landmarks: Landma
     return parts
 
 
-def evidence_of(uncertainty: Uncertainty, geometry: dict[str, Tensor]) -> Tensor:
+def parts_of(uncertainty: Uncertainty, geometry: dict[str, Tensor]) -> Tensor:
     """Return the parts, [images, parts] in float64, each of which is higher for a more novel image."""
     epistemic = uncertainty.epistemic
     # Not a sum: the ONNX exporter takes so small a term for zero, and drops it.

@@ -157,7 +157,7 @@ class TrainingPatches:
         return self.vectors[int(image)].flatten(0, 1).float()
 
 
-def draw_bank(layer: PatchLayer, training: TrainingPatches, count: int, seed: int) -> PatchBank:
+def draw_bank(layer: PatchLayer, training: TrainingPatches, count: int, seed: int, kinds: int = 1) -> PatchBank:
     """Draw a bank, in which larger classes have more patches. Most are random, and the rest are each image's rarest.
 
     Args:
@@ -165,9 +165,10 @@ def draw_bank(layer: PatchLayer, training: TrainingPatches, count: int, seed: in
         training: The images.
         count: The number of sections.
         seed: Decides the draw.
+        kinds: How many kinds of image there are. Two get as many patches each as one alone would.
     """
     generator = torch.Generator().manual_seed(seed)
-    size = min(_PATCHES, _MOST_BYTES // (torch.float16.itemsize * layer.channels))
+    size = min(_PATCHES * min(kinds, 2), _MOST_BYTES // (torch.float16.itemsize * layer.channels))
     least = min(_LEAST_PER_SECTION, size // count)
     picks = []
     for section in training.sections.unique():

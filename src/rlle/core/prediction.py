@@ -1,15 +1,16 @@
 """What the heads say about a set of images, before calibration."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from rlle.core.clusters import Clusters
 from rlle.core.heads import Heads
 from rlle.core.kinds import Kind
 from rlle.core.landmarks import Landmarks
-from rlle.core.novelty import FUSIONS, Scaling, evidence_of, geometry
+from rlle.core.novelty import FUSIONS, Evidence, Scales, geometry, parts_of
 from rlle.core.patch_bank import PatchBank
 from rlle.core.patch_novelty import PatchEvidence
 from rlle.core.uncertainty import Uncertainty, log_probabilities, mix
@@ -41,8 +42,7 @@ class Prediction:
     log_probs: Tensor  # [images, classes]
     uncertainty: Uncertainty
     novelty: Tensor  # [images]
-    evidence: Tensor | None = None  # [images, parts], for a model with landmarks
-    patches: PatchEvidence | None = None  # For a model with a bank of patches.
+    evidence: Evidence | None = None  # For a model with landmarks.
 
     def __len__(self) -> int:
         return len(self.novelty)
@@ -61,43 +61,43 @@ class Prediction:
         return {"novelty": self.novelty, **self.uncertainty._asdict()}
 
     @classmethod
-    def joined(cls, parts: Sequence["Prediction"], rows: Tensor) -> "Prediction":
-        """Put the parts one after another, and return these `rows` of the whole."""
-
-        def column(tensors: Iterable[Tensor]) -> Tensor:
-            return torch.cat(list(tensors))[rows]
-
-        evidence = [part.evidence for part in parts if part.evidence is not None]
-        patches = [part.patches for part in parts if part.patches]
+    def joined(cls, parts: Sequence["Prediction"]) -> "Prediction":
+        evidence = [part.evidence for part in parts if part.evidence]
         return cls(
-            column(part.log_probs for part in parts),
-            Uncertainty(*map(column, zip(*(part.uncertainty for part in parts), strict=True))),
-            column(part.novelty for part in parts),
-            column(evidence) if evidence else None,
-            PatchEvidence.joined(patches, rows) if patches else None,
+            torch.cat([part.log_probs for part in parts]),
+            Uncertainty(*map(torch.cat, zip(*(part.uncertainty for part in parts), strict=True))),
+            torch.cat([part.novelty for part in parts]),
+            Evidence.joined(evidence) if evidence else None,
+        )
+
+    def at(self, rows: Tensor) -> "Prediction":
+        uncertainty = Uncertainty(*(values[rows] for values in self.uncertainty))
+        return Prediction(
+            self.log_probs[rows], uncertainty, self.novelty[rows], self.evidence and self.evidence.at(rows)
         )
 
     def with_patches(self, bank: PatchBank, strangeness: Tensor) -> "Prediction":
         """Add the images' `strangeness` [images, sections] to the `bank`. It reaches the novelty through `by`."""
-        return replace(self, patches=PatchEvidence.of(bank, strangeness, self.labels))
+        assert self.evidence
+        return replace(self, evidence=replace(self.evidence, patches=PatchEvidence.of(bank, strangeness, self.labels)))
 
-    def by(self, novelty: Novelty, scaling: Scaling | None = None) -> "Prediction":
-        """Take this definition of novelty. Without a `scaling`, each image is scaled by the others."""
-        if (fusion := FUSIONS.get(novelty)) is None:
+    def by(self, novelty: Novelty, scales: Scales | None = None) -> "Prediction":
+        """Take this definition of novelty. Without `scales`, each image is scaled by the others."""
+        fusion = FUSIONS.get(novelty)
+        if fusion is None:
             return replace(self, novelty=getattr(self.uncertainty, novelty))
-        assert self.evidence is not None
-        if scaling is None:
-            return replace(self, novelty=fusion.fuse_held_out(self.evidence, self.patches))
-        return replace(self, novelty=fusion.fuse(self.evidence, scaling, self.patches))
+        assert self.evidence
+        if scales is None:
+            return replace(self, novelty=fusion.fuse_held_out(self.evidence))
+        return replace(self, novelty=fusion.fuse(scales.standardised(self.evidence)))
 
 
 class Predictor:
     """Maps features [images, features] to a prediction. The heads must not change while this is in use.
 
     The prediction is the mean of the heads' probabilities. With `keeps_layer` it comes from the network's own last
-    layer instead. Without a `scaling`, a fused novelty is scaled by the images at
-    hand, each by the others: that is how calibration images are scored. With a `bank`, it also takes the images'
-    strangeness [images, sections].
+    layer instead. Without `scales`, a fused novelty is scaled by the images at hand, each by the others: that is how
+    calibration images are scored. With a `bank`, it also takes the images' strangeness [images, sections].
     """
 
     def __init__(
@@ -107,13 +107,19 @@ class Predictor:
         novelty: Novelty,
         keeps_layer: bool = False,
         landmarks: Landmarks | None = None,
-        scaling: Scaling | None = None,
+        clusters: Clusters | None = None,
+        scales: Scales | None = None,
         bank: PatchBank | None = None,
     ) -> None:
-        self._bank = bank
-        self._heads, self._novelty, self._keeps_layer, self._scaling = heads, novelty, keeps_layer, scaling
-        device, layer_weight = heads.weight.device, heads.network_layer()[0]
+        device = heads.weight.device
+        layer_weight = heads.network_layer()[0]
+        self._heads = heads
+        self._novelty = novelty
+        self._keeps_layer = keeps_layer
         self._landmarks = landmarks and landmarks.to(device)
+        self._clusters = clusters and clusters.to(device)
+        self._scales = scales
+        self._bank = bank
         self._layer_weight = layer_weight - layer_weight.mean(0)  # What all classes share would cost digits.
 
     @torch.no_grad()
@@ -133,11 +139,19 @@ class Predictor:
         logits = heads(features)
         own_logits = heads.network_logits(features, logits)
         log_mixture, uncertainty = mix(logits)
-        measured = [log_probabilities(own_logits) if self._keeps_layer else log_mixture, *uncertainty]
-        if self._landmarks:
-            placed = geometry(heads.network_features(features), own_logits, self._layer_weight, self._landmarks)
-            measured.append(evidence_of(uncertainty, placed))
-        return measured
+        log_probs = log_probabilities(own_logits) if self._keeps_layer else log_mixture
+        if not self._landmarks:
+            return [log_probs, *uncertainty]
+        own_features = heads.network_features(features)
+        parts = parts_of(uncertainty, geometry(own_features, own_logits, self._layer_weight, self._landmarks))
+        return [log_probs, *uncertainty, parts, self._clusters_of(own_features, log_probs.argmax(1))]
+
+    def _clusters_of(self, features: Tensor, labels: Tensor) -> Tensor:
+        if self._keeps_layer:  # Its doubt is what tells its unknowns, and means the same in every class.
+            return torch.zeros_like(labels)
+        if self._clusters is None:
+            return labels
+        return self._clusters.assign(features, labels.to(features.device), self._heads.classes)
 
     def _assemble(
         self,
@@ -146,9 +160,10 @@ class Predictor:
         total: Tensor,
         aleatoric: Tensor,
         epistemic: Tensor,
-        evidence: Tensor | None = None,
+        *parts_and_clusters: Tensor,
     ) -> Prediction:
+        evidence = Evidence(parts_and_clusters[0], parts_and_clusters[1]) if parts_and_clusters else None
         prediction = Prediction(log_probs, Uncertainty(total, aleatoric, epistemic), total, evidence)
         if self._bank and strangeness is not None:
             prediction = prediction.with_patches(self._bank, strangeness)
-        return prediction.by(self._novelty, self._scaling)
+        return prediction.by(self._novelty, self._scales)

@@ -7,6 +7,9 @@ testing from several starts. Whatever passes at one target also passes at every 
 - a sequence starts where a fixed number of mistakes is first allowed, and that place only moves earlier;
 - the level is the p-value of some number of right predictions, that number only falls, and a p-value that is below
   theirs at one target stays below it at a looser one.
+
+It also passes when more of the predictions are `eligible`, because only those count as evidence, while every mistake
+counts against. Else a stricter --false-alarm could hide an early mistake, and so let more images pass.
 """
 
 import math
@@ -27,7 +30,9 @@ def images_for_error(max_error: float, confidence: float) -> int:
     return math.ceil(math.log(1 - confidence) / math.log1p(-max_error))
 
 
-def lowest_safe_score(scores: np.ndarray, wrong: np.ndarray, max_error: float, confidence: float) -> float:
+def lowest_safe_score(
+    scores: np.ndarray, wrong: np.ndarray, max_error: float, confidence: float, eligible: np.ndarray
+) -> float:
     """Return the lowest bar on `scores` above which at most `max_error` is wrong; infinite if there is none.
 
     Args:
@@ -35,6 +40,7 @@ def lowest_safe_score(scores: np.ndarray, wrong: np.ndarray, max_error: float, c
         wrong: Which of them are mistakes, [images].
         max_error: The share of the accepted predictions that may be wrong.
         confidence: The probability, over draws of these images, with which that holds.
+        eligible: Which of them the other targets let pass, [images].
     """
     from scipy.stats import binom  # Slow to import, and most scoring never needs it.
 
@@ -50,11 +56,12 @@ def lowest_safe_score(scores: np.ndarray, wrong: np.ndarray, max_error: float, c
 
     order = np.lexsort((~wrong, -scores))  # Among equal scores the mistakes come first, which is the cautious order.
     falling = scores[order]
-    passed = binom.cdf(np.cumsum(wrong[order]), counts, max_error) <= level
+    accepted = np.cumsum(eligible[order])
+    passed = binom.cdf(np.cumsum(wrong[order]), accepted, max_error) <= level
     safe = np.zeros(total, bool)
     for sequence in range(sequences[affordable[0]]):
         mistakes = 2 * (_START_RATIO**sequence - 1)
-        allows_them = binom.cdf(mistakes, counts, max_error) <= level
+        allows_them = binom.cdf(mistakes, accepted, max_error) <= level
         start = int(allows_them.argmax()) if allows_them.any() else total - 1
         safe[start:] |= np.logical_and.accumulate(passed[start:])
 

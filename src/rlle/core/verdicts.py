@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from rlle.core.calibration import Calibration, conformal_quantile, images_for_coverage, temper
+from rlle.core.calibration import Calibration, LabelCalibration, conformal_quantile, images_for_coverage, temper
 from rlle.core.kinds import Kind
 from rlle.core.prediction import Prediction
 from rlle.core.risk import images_for_error, lowest_safe_score
@@ -15,6 +15,8 @@ from rlle.errors import InputError
 from rlle.settings import Targets
 
 Verdict = Literal["ok", "ambiguous", "unknown"]
+
+_RARE = 0.5  # A prevalence.
 
 
 @dataclass(frozen=True)
@@ -43,9 +45,7 @@ class Thresholds:
             prediction: The model's output for some images.
         """
         log_probs = temper(prediction.log_probs, self.calibration.temperature)
-        label_sets = None
-        if self.nonconformity is not None:
-            label_sets = (-log_probs.expm1() <= self.nonconformity).scatter(1, log_probs.argmax(1, keepdim=True), True)
+        label_sets = None if self.nonconformity is None else label_sets_of(log_probs, self.nonconformity)
         decisions = Decisions(log_probs, self.calibration.p_values(prediction.novelty), label_sets)
         verdicts: list[Verdict] = [
             "unknown" if unknown else "ok" if ok else "ambiguous"
@@ -74,44 +74,71 @@ class Thresholds:
         return ok
 
 
+def label_sets_of(log_probs: Tensor, limits: Tensor) -> Tensor:
+    """Mark the top class, and each class whose 1 - p is within its limit, [images, classes]."""
+    return (-log_probs.expm1() <= limits).scatter(1, log_probs.argmax(1, keepdim=True), True)
+
+
 def find_thresholds(calibration: Calibration, classes: int, targets: Targets) -> Thresholds:
-    """Label sets are split conformal (Sadinle et al., 2019), with one quantile for all classes or one for each."""
+    """Raising `false_alarm` or `coverage`, or lowering `max_error`, never makes an image `ok`."""
     if targets.max_error and not Kind.of(classes).tells_classes_apart:
         raise InputError(
             "--max-error bounds wrong labels, and a model of one class has none. To pass fewer images, raise "
             "--false-alarm."
         )
-    scores, outcomes = calibration.nonconformity, calibration.outcomes
-    if scores is None or outcomes is None:
-        if targets.per_class or targets.max_error:
-            lack = "had no labels" if scores is None else "is from an older rlle, which kept too little of it"
-            raise InputError(
-                f"{'--max-error' if targets.max_error else '--per-class'} can't be met: this model's calibration "
-                f"{lack}. Run `rlle calibrate` on labelled images that it never trained on."
-            )
-        shared = None if scores is None else _quantiles([scores], targets.coverage).expand(classes)
-        return Thresholds(calibration, targets.false_alarm, shared, calibration.least_log_confidence)
-    parts = [scores[outcomes.labels == label] for label in range(classes)] if targets.per_class else [scores]
-    limits = _quantiles(parts, targets.coverage).expand(classes)
-    thresholds = Thresholds(calibration, targets.false_alarm, limits, calibration.least_log_confidence)
-    if targets.max_error is None:
-        return thresholds
+    labelled = calibration.labelled
+    if calibration.outcomes is None and (targets.per_class or targets.max_error):
+        lack = "is from an older rlle, which kept too little of it" if labelled else "had no labels"
+        raise InputError(
+            f"{'--max-error' if targets.max_error else '--per-class'} can't be met: this model's calibration "
+            f"{lack}. Run `rlle calibrate` on labelled images that it never trained on."
+        )
+    limits = _label_set_limits(labelled, classes, targets) if labelled else None
+    log_confidence = calibration.least_log_confidence
+    if targets.max_error:
+        log_confidence = max(log_confidence, _safe_log_confidence(calibration, limits, targets.max_error, targets))
+    return Thresholds(calibration, targets.false_alarm, limits, log_confidence)
 
+
+def _label_set_limits(labelled: LabelCalibration, classes: int, targets: Targets) -> Tensor:
+    """Label sets are split conformal (Sadinle et al., 2019), with one quantile for all classes or one for each."""
+    scores = labelled.nonconformity
+    shared = conformal_quantile(scores, targets.coverage)
+    limits = torch.full((classes,), shared, dtype=torch.float64)
+    if labelled.outcomes is None:
+        return limits
+    labels = labelled.outcomes.labels
+    if targets.per_class:
+        own = [conformal_quantile(scores[labels == label], targets.coverage) for label in range(classes)]
+        return limits.new_tensor(own)
+    if labelled.prevalence is None or math.isinf(shared):
+        return limits
+    # The shared quantile hardly notices a rare class, whose probability the heads discount by its prevalence. So such
+    # a class gets its own quantile, within the bounds of undoing that discount once and twice.
+    for label in (labelled.prevalence < _RARE).nonzero()[:, 0].tolist():
+        prevalence = float(labelled.prevalence[label])
+        lowest, highest = (1 - (1 - shared) * prevalence**power for power in (1, 2))
+        own_scores = scores[labels == label]
+        worst = float(own_scores.max()) if len(own_scores) else lowest
+        limits[label] = min(max(min(conformal_quantile(own_scores, targets.coverage), worst), lowest), highest)
+    return limits
+
+
+def _safe_log_confidence(calibration: Calibration, limits: Tensor | None, max_error: float, targets: Targets) -> float:
+    outcomes = calibration.outcomes
+    assert outcomes and limits is not None
     ok = calibration.are_ok(targets.false_alarm, limits)
-    if (count := int(ok.sum())) < (needed := images_for_error(targets.max_error, targets.error_confidence)):
-        if targets.per_class and min(map(len, parts)) < images_for_coverage(targets.coverage):
+    count = int(ok.sum())
+    needed = images_for_error(max_error, targets.error_confidence)
+    if count < needed:
+        if limits.isinf().any() and len(ok) >= images_for_coverage(targets.coverage):
             advice = "A class with too few images is in every label set, so add more of those, or drop --per-class."
         else:
-            enough = math.ceil(needed * len(calibration) / count) if count else f"over {needed}"
+            enough = math.ceil(needed * len(ok) / count) if count else f"over {needed}"
             advice = f"Run `rlle calibrate` with about {enough} labelled images, or raise --max-error."
         raise InputError(
-            f"--max-error {targets.max_error:g} takes {needed} calibration images that come out ok, and {count} of "
-            f"the model's {len(calibration)} do. {advice}"
+            f"--max-error {max_error:g} takes {needed} calibration images that come out ok, and {count} of the "
+            f"model's {len(ok)} do. {advice}"
         )
-    top, wrong = outcomes.log_probs[ok, 0].numpy(), (calibration.predicted != outcomes.labels)[ok].numpy()
-    lowest = lowest_safe_score(top, wrong, targets.max_error, targets.error_confidence)
-    return replace(thresholds, log_confidence=max(lowest, thresholds.log_confidence))
-
-
-def _quantiles(parts: list[Tensor], coverage: float) -> Tensor:
-    return torch.tensor([conformal_quantile(part, coverage) for part in parts], dtype=torch.float64)
+    top = outcomes.log_probs[:, 0].numpy()
+    return lowest_safe_score(top, ~outcomes.are_right.numpy(), max_error, targets.error_confidence, ok.numpy())

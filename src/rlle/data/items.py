@@ -7,7 +7,8 @@ import stat
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import NoReturn
 
@@ -15,7 +16,8 @@ import numpy as np
 from PIL import Image
 
 from rlle.data.images.bit_depth import Raster, from_array
-from rlle.data.images.decoding import as_unreadable, decode, decode_cheaply, peak_of, upright_rgb
+from rlle.data.images.decoding import as_unreadable, decode, decode_cheaply, footprint_of, peak_of, upright_rgb
+from rlle.data.images.footprint import Footprint
 from rlle.data.images.pixels import Decoding, Picture, to_srgb
 from rlle.errors import InputError, UnreadableImageError, first_line
 
@@ -77,6 +79,9 @@ class Item(ABC):
 class EncodedItem(Item):
     """The bytes of an image file, wherever they are kept."""
 
+    page: int | None = field(default=None, kw_only=True)
+    """Which picture it is of a file that has several, from 0."""
+
     @abstractmethod
     def read(self) -> bytes: ...
 
@@ -85,16 +90,33 @@ class EncodedItem(Item):
         return self.read()[:size]
 
     def open(self, decoding: Decoding) -> Image.Image:
-        return decode(self.read(), decoding, self.path)
+        return decode(self.read(), self._of_page(decoding), self.path)
 
     def decoded(self, decoding: Decoding) -> Picture:
-        return decode_cheaply(self.read(), decoding, self.path)
+        return decode_cheaply(self.read(), self._of_page(decoding), self.path)
+
+    def footprint(self, decoding: Decoding) -> Footprint:
+        return footprint_of(self.read(), self._of_page(decoding))
 
     def digest(self) -> bytes:
-        return digest_of(self.read())
+        return digest_of(_digest_of_pages(self.read()), str(self.page)) if self.page else digest_of(self.read())
 
     def peak(self) -> float | None:
-        return peak_of(self.read())
+        return peak_of(self.read(), self.page)
+
+    def _of_page(self, decoding: Decoding) -> Decoding:
+        return decoding if self.page is None else replace(decoding, page=self.page)
+
+
+# The pages of a file follow each other, so these two spare reading and hashing all of it for each.
+@lru_cache(maxsize=1)
+def _digest_of_pages(content: bytes) -> bytes:
+    return digest_of(content)
+
+
+@lru_cache(maxsize=1)
+def _content_of_pages(file: Path, _inode: int, _changed_at: int) -> bytes:
+    return file.read_bytes()
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -110,13 +132,13 @@ class BrokenItem(EncodedItem):
 @dataclass(frozen=True, slots=True, eq=False)
 class FileItem(EncodedItem):
     def read(self) -> bytes:
-        file = Path(self.path)
+        file = Path(self.path.removesuffix(f"#{self.page}") if self.page else self.path)
         try:
             status = file.stat()
             check_size(status.st_size)
             if not stat.S_ISREG(status.st_mode):  # Reading a pipe or a device might never end.
                 raise UnreadableImageError("not a regular file")
-            return file.read_bytes()
+            return _content_of_pages(file, status.st_ino, status.st_mtime_ns) if self.page else file.read_bytes()
         except (OSError, ValueError) as error:
             raise UnreadableImageError(first_line(error)) from error
 

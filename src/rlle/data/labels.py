@@ -9,13 +9,30 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from rlle.data.items import FileItem, Item
+from rlle.data.items import BrokenItem, FileItem, Item
 from rlle.data.names import canonical
 from rlle.data.sources.resolve.patterns import labels_in, suggested_pattern
 from rlle.errors import InputError, did_you_mean, listing
 from rlle.runtime.events import log
 
+EXAMPLE = "(unknown)"
+"""The label of an example of an unknown, once its source is listed. Users may write it without the brackets."""
 _NAMELESS_CLASS = "known"
+
+
+def folded(name: str) -> str:
+    return canonical(name).strip().casefold()
+
+
+def unknown_label(classes: Iterable[str]) -> str:
+    """Return what users write for an example of an unknown. The brackets are for a model with a class of that name."""
+    return EXAMPLE if "unknown" in map(folded, classes) else "unknown"
+
+
+def apart_from_examples(items: Sequence[Item]) -> tuple[list[Item], list[Item]]:
+    """Return the images of the classes, and the examples of unknowns without their label."""
+    examples = without_labels(item for item in items if item.label == EXAMPLE)
+    return [item for item in items if item.label != EXAMPLE], examples
 
 
 def without_labels(items: Iterable[Item]) -> list[Item]:
@@ -28,11 +45,11 @@ def class_counts(items: Iterable[Item]) -> Counter[str]:
 
 def labelled_only(items: list[Item], source: str) -> list[Item]:
     """Leave out, with a warning, the images without a label in a source where others have one."""
-    strays = [item.path for item in items if item.label is None]
-    if not strays or len(strays) == len(items):
+    loose = {item for item in items if item.label is None and not isinstance(item, BrokenItem)}
+    if not loose or not class_counts(items):
         return items
-    log.warning("Leaving out what has no class in %s: %s.", source, listing(strays, 3))
-    return [item for item in items if item.label is not None]
+    log.warning("Leaving out what has no class in %s: %s.", source, listing(sorted(item.path for item in loose), 3))
+    return [item for item in items if item not in loose]
 
 
 def class_indices(items: Sequence[Item], classes: Sequence[str], source: str) -> list[int] | None:

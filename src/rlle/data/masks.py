@@ -1,18 +1,16 @@
-"""Notice segmentation masks among a source's photos, and find a way to name the photos alone."""
+"""Segmentation masks among a source's photos."""
 
-import glob
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Sequence
 from pathlib import PurePath
 
 import numpy as np
 from PIL import Image
 
 from rlle.data.images.pixels import Decoding
-from rlle.data.items import FileItem, Item, sample_rows
+from rlle.data.items import BrokenItem, Item, sample_rows
 from rlle.errors import UnreadableImageError, listing
 from rlle.runtime.events import log
 
@@ -32,30 +30,31 @@ def is_mask_name(name: str) -> bool:
     return bool(_MASK_NAME.fullmatch(name))
 
 
-def warn_of_masks(items: Sequence[Item], source: str) -> None:
-    """Warn if images are named after others, as masks are, and also look like masks."""
+def without_masks(items: list[Item], source: str, as_written: str) -> list[Item]:
+    """Leave out images that are named after others, as masks are, and also look like masks."""
     masks = _named_after_others(items)
     if not masks or len(masks) < min(_FEWEST_MASKS, len(items) // 2):  # One pair of names may be chance.
-        return
+        return items
     inspected = [masks[row] for row in sample_rows(len(masks), _INSPECTED)]
     if 2 * sum(map(_has_few_colours, inspected)) <= len(inspected):
-        return
-    advice = "move them elsewhere, or name a label table that lists only the photos"
-    if pattern := _pattern_without(masks, items):
-        advice = f"name the source as '{pattern}'"
+        return items
     log.warning(
-        "%s has %s images that look like masks of the others, and they are used as photos: %s. To leave them out, %s.",
-        source,
+        "Leaving out %s images of %s that look like masks of the others: %s. If they are photos, %s.",
         f"{len(masks):,}",
+        source,
         listing((mask.path for mask in masks), 2),
-        advice,
+        as_written,
     )
+    left_out = set(masks)
+    return [item for item in items if item not in left_out]
 
 
 def _named_after_others(items: Sequence[Item]) -> list[Item]:
     """Return `a.png` beside `a.jpg`, `a_mask.png` beside `a.png`, and `masks/a.png` where another folder has an `a`."""
     twins: dict[tuple[str, str], list[Item]] = defaultdict(list)
     for item in items:
+        if isinstance(item, BrokenItem):
+            continue
         folder, name = os.path.split(item.path.replace("#", "/"))
         stem, suffix = os.path.splitext(name)  # noqa: PTH122
         if suffix:  # A row of an array has none.
@@ -87,35 +86,3 @@ def _has_few_colours(item: Item) -> bool:
     pixels = np.asarray(picture.resize((64, 64), Image.Resampling.NEAREST)).reshape(-1, 3)
     commonest = Counter(map(bytes, pixels)).most_common(_FEW_COLOURS)
     return sum(count for _, count in commonest) >= _SHARE_IN_FEW_COLOURS * len(pixels)
-
-
-def _pattern_without(masks: Sequence[Item], items: Sequence[Item]) -> str | None:
-    """Return a pattern that matches the photos with their classes, and none of the masks."""
-    masked = set(masks)
-    photos = [item for item in items if item not in masked]
-    paths = [PurePath(item.path).parts for item in photos]
-    if len({len(parts) for parts in paths}) != 1 or not all(isinstance(item, FileItem) for item in photos):
-        return None
-    *folders, names = zip(*paths, strict=True)
-    labels = tuple(item.label for item in photos)
-    if labels not in folders:  # They come from a table, which a pattern would not read.
-        return None
-    wildcards = [glob.escape(level[0]) if len(set(level)) == 1 else "*" for level in folders]
-    for name in _name_patterns(names):
-        pattern = [*wildcards, name]
-        matches_photos = all(_matches(parts, pattern) for parts in paths)
-        matches_masks = any(_matches(PurePath(mask.path).parts, pattern) for mask in masks)
-        if matches_photos and not matches_masks:
-            pattern[folders.index(labels)] = "{label}"
-            return str(PurePath(*pattern))
-    return None
-
-
-def _name_patterns(names: Sequence[str]) -> Iterator[str]:
-    suffix = PurePath(names[0]).suffix
-    ending = os.path.commonprefix([name[::-1] for name in names])[::-1]  # noqa: RUF071
-    yield from ("*", f"*{suffix}", f"*{glob.escape(ending)}", f"*[0-9]{suffix}")
-
-
-def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
-    return len(parts) == len(pattern) and all(map(fnmatchcase, parts, pattern))

@@ -13,7 +13,7 @@ from rlle.data.datasets import DATA_SETS, open_data_set
 from rlle.data.items import Item
 from rlle.data.sources.base import Listing, Request, Source, Split
 from rlle.data.sources.parse.stdin import stdin_items
-from rlle.data.sources.report import Report
+from rlle.data.sources.report import reported
 from rlle.data.sources.resolve.paths import is_table, path_listings, pattern_listings
 from rlle.data.sources.resolve.patterns import glob_matches
 from rlle.errors import EmptySourceError, InputError, did_you_mean, listing
@@ -63,9 +63,9 @@ def open_source(source: PathLike, split: Split | None = None, *, other_names: Co
     if text == "-":
         return replace(_standard_input(), exact=exact)
     if data_set := builtin_name(text, DATA_SETS):
-        report = Report(data_set)
-        items = report.images([open_data_set(data_set, split)])
-        return Source(data_set, items, builtin=data_set.partition(":")[0], report=report, exact=exact)
+        found = open_data_set(data_set, split)
+        builtin = data_set.partition(":")[0]
+        return Source(data_set, reported([found], data_set), builtin=builtin, opened=(found,), exact=exact)
 
     address = _parse_address(text)
     path = address.path
@@ -76,16 +76,28 @@ def open_source(source: PathLike, split: Split | None = None, *, other_names: Co
         listings = pattern_listings(matches, path, request)
     else:
         raise _not_found(text, [*DATA_SETS, *other_names])
-    report = Report(text)
-    items = report.images(listings)
+    opened = tuple(_up_to_first_entry(listings))
+    items = reported(chain(opened, listings), text)
     first = next(items, None)
     if first is None:
         raise EmptySourceError(f"No images in {text}. Name a source that holds JPEG, PNG or other image files.")
-    if address.split and not report.splits:  # It would give all its images, training images included.
+    if address.split and not any(
+        each.splits for each in opened
+    ):  # It would give all its images, training images included.
         raise InputError(f"{path} is not split into train and test. Name it without ':{address.split}'.")
-    if address.choice and not report.has_choice:
+    if address.choice and not any(each.has_choice for each in opened):
         raise InputError(f"{path} has no table with a column {address.choice}. Name it without '#{address.choice}'.")
-    return Source(name, chain([first], items), report=report, exact=exact)
+    return Source(name, chain([first], items), opened=opened, exact=exact)
+
+
+def _up_to_first_entry(listings: Iterator[Listing]) -> Iterator[Listing]:
+    """Later shards stay closed until their turn comes."""
+    for each in listings:
+        entries = iter(each.entries)
+        first = list(islice(entries, 1))
+        yield replace(each, entries=chain(first, entries))
+        if first:
+            return
 
 
 def open_sources(sources: Sequence[PathLike], split: Split | None = None) -> Source:
@@ -117,8 +129,8 @@ def _standard_input() -> Source:
         raise InputError("Under torchrun the ranks can't share standard input. Put the paths in a .txt file.")
     if sys.stdin.isatty():
         log.info("Reading image paths from the keyboard, one per line. End with Ctrl-D.")
-    report = Report("standard input")
-    return Source("standard input", report.images([Listing(stdin_items())]), live=True, report=report)
+    found = Listing(stdin_items())
+    return Source("standard input", reported([found], "standard input"), live=True, opened=(found,))
 
 
 def _parse_address(text: str) -> _Address:

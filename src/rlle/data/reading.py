@@ -78,15 +78,7 @@ class ImageReader:
         return items[ranks().share]
 
     def digests(self, items: Sequence[Item], title: str) -> list[Outcome]:
-        outcomes: list[Outcome] = []
-        shown = progress(f"{title}, reading", len(items)) if len(items) > _READ_AT_ONCE else nullcontext(lambda _: None)
-        with ThreadPoolExecutor(self._loader.workers) as pool, shown as advance:
-            for start in range(0, len(items), _READ_AT_ONCE):
-                part = items[start : start + _READ_AT_ONCE]
-                tasks = (part[at : at + _READ_PER_TASK] for at in range(0, len(part), _READ_PER_TASK))
-                outcomes.extend(chain.from_iterable(pool.map(lambda task: list(map(_digest, task)), tasks)))
-                advance(len(part))
-        return outcomes
+        return digests_of(items, self._loader.workers, title)
 
     def gather(self, items: Sequence[Item], own_outcomes: list[Outcome]) -> tuple[Images, list[int]]:
         """Join the ranks' outcomes, and return the readable images with their rows in `items`."""
@@ -107,6 +99,18 @@ class ImageReader:
             self._faults.warn()
 
 
+def digests_of(items: Sequence[Item], workers: int, title: str) -> list[Outcome]:
+    outcomes: list[Outcome] = []
+    shown = progress(f"{title}, reading", len(items)) if len(items) > _READ_AT_ONCE else nullcontext(lambda _: None)
+    with ThreadPoolExecutor(workers) as pool, shown as advance:
+        for start in range(0, len(items), _READ_AT_ONCE):
+            part = items[start : start + _READ_AT_ONCE]
+            tasks = (part[at : at + _READ_PER_TASK] for at in range(0, len(part), _READ_PER_TASK))
+            outcomes.extend(chain.from_iterable(pool.map(lambda task: list(map(_digest, task)), tasks)))
+            advance(len(part))
+    return outcomes
+
+
 def _digest(item: Item) -> Outcome:
     try:
         return item.digest()
@@ -116,7 +120,7 @@ def _digest(item: Item) -> Outcome:
 
 def detect_bit_depth(items: Sequence[Item], workers: int) -> int | None:
     """Return the smallest usual depth that holds the brightest pixel, but for stuck ones; None if no image is deep."""
-    spread = items[:: -(-len(items) // _MOST_INSPECTED)]
+    spread = items[:: max(1, -(-len(items) // _MOST_INSPECTED))]
     with ThreadPoolExecutor(workers) as pool:
         peaks = [peak for peak in pool.map(_peak, spread) if peak is not None]
     return bit_depth_for(max(peaks)) if peaks else None

@@ -135,13 +135,18 @@ def _patches(grid: int) -> Sampler:
     def sampler(inputs: SamplerInputs) -> RepulsionSet:
         order = np.random.default_rng(inputs.seed).permutation(len(inputs.training))
         items: list[Item] = []
-        for number in inputs.numbers:
+        for number in inputs.numbers if inputs.training else ():
             turn, position = divmod(number, len(order))
             original = inputs.training[order[position]]
             items.append(_ShuffledItem(f"{original.path}#patches", None, original, grid, inputs.side, turn))
         return RepulsionSet(f"patches:{grid}", items)
 
     return sampler
+
+
+def original_of(item: Item) -> bytes | None:
+    """Return the digest of the training image that a repulsion image was made from, if it was."""
+    return item.original.digest() if isinstance(item, _ShuffledItem) else None
 
 
 def sampling_from(source: Source) -> Sampler:

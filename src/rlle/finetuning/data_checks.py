@@ -1,65 +1,52 @@
-"""Warnings about training images that will be learnt badly, or not as the user expects."""
+"""Training images that will be learnt badly, or can't be learnt at all."""
 
+import re
 from collections import Counter, defaultdict
+from typing import TypeVar
 
-from rlle.checkpoints.checkpoint import Checkpoint
+from rlle.data.items import Item
 from rlle.data.names import canonical
 from rlle.data.reading import Images
-from rlle.errors import listing
+from rlle.errors import InputError, listing
 from rlle.runtime.events import log
+from rlle.runtime.files import EXACT
+
+AnyImages = TypeVar("AnyImages", bound=Images)
 
 _FEW_IMAGES = 2
-_HEAVY_IMBALANCE = 20
 
 
 def warn_of_thin_classes(counts: Counter[str]) -> None:
-    if not counts:
-        return
     few = sorted(name for name, count in counts.items() if count <= _FEW_IMAGES)
     if few:
         log.warning("These classes have only one or two images, and will be learnt poorly: %s.", listing(few))
-    ranked = counts.most_common()
-    largest, most = ranked[0]
-    smallest, least = ranked[-1]
-    if most >= _HEAVY_IMBALANCE * least:
-        log.warning(
-            "The classes are heavily imbalanced: %s has %d images and %s has %d. The false-alarm rate and "
-            "the coverage hold over all images. For the coverage of each class, score with --per-class.",
-            largest,
-            most,
-            smallest,
-            least,
-        )
 
 
-def warn_of_contradictions(images: Images) -> None:
-    twice = [paths for paths in _paths_by_label(images).values() if len(paths) > 1]
-    if twice:
-        shown = (" = ".join(f"{path} ({label})" for label, path in paths.items()) for paths in twice)
-        log.warning("%d images have two labels, and can't be learnt. Keep one each: %s.", len(twice), listing(shown, 3))
-
-
-def warn_of_relabelling(images: Images, start: Checkpoint) -> None:
-    """Name the images whose label differs from the one that the model has, which `teach` may have corrected."""
-    if start.table is None:
-        return
-    changes = []
-    for digest, paths in _paths_by_label(images).items():
-        row = start.table.get(digest)
-        label, path = next(iter(paths.items()))
-        if row and row.label and label and row.label not in paths:
-            changes.append(f"{path} ({row.label}, now {label})")
-    if changes:
-        log.warning(
-            "The model had other labels for %d images, and this run replaces them: %s.",
-            len(changes),
-            listing(changes, 3),
-        )
-
-
-def _paths_by_label(images: Images) -> dict[bytes, dict[str, str]]:
-    """Return, for each image, a path for each label that it is listed under."""
-    paths: dict[bytes, dict[str, str]] = defaultdict(dict)
+def without_contradictions(images: AnyImages) -> AnyImages:
+    """Leave out a file that lies in two class folders. A table's several labels for one image are votes, and stay."""
+    paths: dict[tuple[bytes, str], dict[str, str]] = defaultdict(dict)
     for digest, item in zip(images.digests, images.items, strict=True):
-        paths[digest].setdefault(canonical(item.label or ""), item.path)
-    return paths
+        above = _above_its_class(item)
+        if above is not None:
+            paths[digest, above].setdefault(canonical(item.label or ""), item.path)
+    twice = {digest: by_label for (digest, _), by_label in paths.items() if len(by_label) > 1}
+    if not twice:
+        return images
+    shown = listing((" = ".join(by_label.values()) for by_label in twice.values()), 3)
+    kept = images.where([digest not in twice for digest in images.digests])
+    if not len(kept):
+        raise InputError(f"Every image lies in two class folders: {shown}. Keep one of each.")
+    log.warning(
+        "Leaving out %d images that lie in two class folders: %s. Keep one of each or, to count both labels, end the "
+        "source's name with %s.",
+        len(twice),
+        shown,
+        EXACT,
+    )
+    return kept
+
+
+def _above_its_class(item: Item) -> str | None:
+    """Return the folder that holds an image's class folder; None if its label does not come from a folder."""
+    folders = re.split(r"[/\\#]", item.path)[:-1]
+    return "/".join(folders[: folders.index(item.label)]) if item.label and item.label in folders else None

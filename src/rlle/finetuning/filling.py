@@ -1,29 +1,28 @@
 """How `finetune` fills the table of images: it reads each source, and decides which images calibrate."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from rlle.checkpoints.checkpoint import Checkpoint
-from rlle.checkpoints.old_formats import group_apart
-from rlle.checkpoints.table import CALIBRATES, ImageTable, Repeat, Role, Row
-from rlle.core.calibration import images_for_false_alarm
+from rlle.checkpoints.table import CALIBRATES, TRAINS, AddedBy, ImageTable, Role, Row, group_apart
 from rlle.data.groups import groups_where_named
 from rlle.data.items import Item
-from rlle.data.labels import class_counts, class_indices, without_labels
+from rlle.data.labels import class_counts
 from rlle.data.names import canonical
 from rlle.data.reading import Images
-from rlle.data.repulsion import Sampler, SamplerInputs
+from rlle.data.repulsion import Sampler, SamplerInputs, original_of
 from rlle.errors import InputError, listing
-from rlle.finetuning.data_checks import warn_of_contradictions, warn_of_relabelling, warn_of_thin_classes
-from rlle.finetuning.grouping import find_groups, given_groups
+from rlle.finetuning.data_checks import warn_of_thin_classes, without_contradictions
+from rlle.finetuning.grouping import find_groups
 from rlle.finetuning.plan import Plan
-from rlle.finetuning.rows import rows_for, strata_of
-from rlle.finetuning.sources import Listed, TrainingSources, in_fixed_order
-from rlle.finetuning.splits import hold_out, indispensable_groups
+from rlle.finetuning.roles import cross_fitted, one_row_each, with_holdout, without_strays
+from rlle.finetuning.rows import rows_for
+from rlle.finetuning.sources import TrainingSources
 from rlle.finetuning.start import keep_classes
+from rlle.finetuning.task import Task
 from rlle.models.ensemble import Classifier
 from rlle.runtime.events import log
-from rlle.settings import DEFAULT_FALSE_ALARM, Mode
+from rlle.settings import Mode
 
 # rlle generates one repulsion image for this many training images.
 _IMAGES_PER_GENERATED: dict[Mode, int] = {"heads": 8, "branch": 2, "joint": 2, "scratch": 8}
@@ -34,56 +33,52 @@ Read = Callable[[Sequence[Item], str], Images]
 
 
 def fill_table(
-    plan: Plan, start: Checkpoint, sources: TrainingSources, items: Listed, read: Read, read_repulsion: Read
+    plan: Plan,
+    start: Checkpoint,
+    task: Task,
+    training: Images,
+    sources: TrainingSources,
+    read: Read,
+    read_repulsion: Read,
 ) -> ImageTable:
-    """Read every source. The training images calibrate out of fold, or some are held out, or `--val` is."""
+    """Read the other sources, and give every image its group and its role. `training` has been read."""
     classifier = start.classifier
-    name = sources.training.name
-    val = sources.calibration
+    items = task.items
+    earlier = start.table or ImageTable()
     samplers = [opened() for opened in sources.repulsion] if plan.method == "fs-rlle" else []
-    # These two checks come first, since a mistake in either should not cost a pass over the images.
-    if val:
-        class_indices(items.calibration, classifier.classes, val.name)
-    named = given_groups([*items.training, *items.calibration], plan.groups, name) if plan.groups else None
 
-    training = read(items.training, "Training images").require_any(name)
     examples = training.where([False] * len(training))
-    if sources.unknown:
-        examples = read(without_labels(in_fixed_order(sources.unknown)), "Examples of unknowns")
-        examples = examples.require_any(sources.unknown.name).without_repeats()
-        training = _without_copies(training, examples.digests, name, "an --unknown")
+    if items.examples:
+        examples = (
+            read(items.examples, "Examples of unknowns").require_any("the examples of unknowns").without_repeats()
+        )
+        training = _without_copies(training, examples.digests, items.name, "an --unknown")
+    if not items.exact:
+        training = without_contradictions(training)
     lost = []
     if plan.kind.learns_labels:
-        lost = _drop_unreadable_classes(classifier, items.training, training, name)
+        lost = _drop_unreadable_classes(classifier, items.training, training, items.name)
         warn_of_thin_classes(class_counts(training.items))
-    warn_of_contradictions(training)
-    warn_of_relabelling(training, start)
+    given = _calibration_images(task, read, lost, training, examples)
 
-    given = training.where([False] * len(training))
-    if val:
-        readable_classes = [item for item in items.calibration if canonical(item.label or "") not in lost]
-        given = read(readable_classes, "Calibration images").require_any(val.name).without_repeats()
-        given = _without_copies(given, training.digests, val.name, "a training")
-        given = _without_copies(given, examples.digests, val.name, "an --unknown")
+    groups = _groups(plan, task, classifier, training, given, examples)
 
-    groups = find_groups(training, given, classifier, named)
-    groups |= _groups_of_examples(examples, plan.groups)
-    earlier = start.table or ImageTable()
-    samples = _grouped(rows_for(training, Role.TRAINING), groups, earlier)
-    held_out: list[Row] = []
-    if val:
-        held_out = _grouped(rows_for(given, Role.HELD_OUT), groups, earlier)
-        held_out = _apart_from_training(held_out, samples, val.name, groups_are_named=bool(plan.groups))
-    elif plan.out_of_fold:
-        samples = cross_fitted(samples, classifier.classes)
-    else:
-        samples = with_holdout(samples, classifier.classes, plan.holdout, plan.seed, earlier)
+    def rows_of(images: Images, role: Role, added_by: AddedBy = AddedBy.FINETUNE) -> list[Row]:
+        rows = (_grouped(row, groups[row.digest], earlier) for row in rows_for(images, role, added_by))
+        return list(map(task.past.remembering, rows) if task.past else rows)
 
-    rows = [*one_row_each(samples), *held_out, *_grouped(rows_for(examples, Role.UNKNOWN), groups, earlier)]
-    table = _with_earlier_images(ImageTable(rows), earlier)
-    _check_calibration(table, len(held_out), plan, sources)
+    samples = rows_of(training, Role.TRAINING)
+    held_out = _as_calibration(rows_of(given, Role.HELD_OUT, AddedBy.CALIBRATE), samples, plan, task)
+    if plan.guards_data:
+        samples = without_strays(samples, classifier.classes)
+        held_out = without_strays(held_out, (), trusted=[row for row in samples if row.role != Role.STRAY])
+    samples = _with_own_split(samples, held_out, plan, task, classifier.classes, earlier)
+
+    table = ImageTable([*one_row_each(samples), *held_out, *rows_of(examples, Role.UNKNOWN)])
+    table = _with_earlier_images(table, earlier)
+    _check_calibration(table, held_out, plan, task)
     inputs = SamplerInputs(
-        training=[row.as_item() for row in table.training_samples],
+        training=[row.as_item() for row in table.training_samples if row.item not in task.lost],
         side=max(classifier.preprocessing.size),
         limit=plan.repulsion_images,
         seed=plan.seed,
@@ -93,47 +88,93 @@ def fill_table(
     return with_repulsion(table, samplers, inputs, read_repulsion)
 
 
-def cross_fitted(samples: Sequence[Row], classes: Sequence[str]) -> list[Row]:
-    """Let every image calibrate out of fold, unless its class can't do without its group."""
-    needed = indispensable_groups([row.group for row in samples], strata_of(samples, classes))
-    return [row if row.group in needed else replace(row, role=Role.CROSS_FITTED) for row in samples]
+def _calibration_images(
+    task: Task, read: Read, lost_classes: Sequence[str], training: Images, examples: Images
+) -> Images:
+    name = task.items.calibration_name
+    wanted = [item for item in task.items.calibration if canonical(item.label or "") not in lost_classes]
+    if not wanted:
+        return training.where([False] * len(training))
+    given = without_contradictions(read(wanted, "Calibration images").require_any(name)).without_repeats()
+    given = _without_copies(given, training.digests, name, "a training")
+    return _without_copies(given, examples.digests, name, "an --unknown")
 
 
-def with_holdout(
-    samples: Sequence[Row], classes: Sequence[str], shares: tuple[float, float], seed: int, earlier: ImageTable
+def _groups(
+    plan: Plan, task: Task, classifier: Classifier, training: Images, given: Images, examples: Images
+) -> dict[bytes, bytes]:
+    """Return each image's group. Those that the model had by a rule, or from `calibrate`, stay as they were."""
+    past = task.past
+    inherited = given if past and past.gives_calibration else given.where([False] * len(given))
+    given = given.where([not len(inherited)] * len(given))
+    groups = find_groups(training, given, classifier, plan.named_groups)
+    for images in (inherited, examples):
+        named = zip(images.digests, groups_where_named(images.items, plan.groups), strict=True)
+        groups |= {digest: group or digest for digest, group in named}
+    if past and past.groups == plan.groups:
+        lasting = groups if past.groups else [*inherited.digests, *examples.digests]
+        groups |= {digest: row.group for digest in lasting if (row := past.table.get(digest))}
+    return groups
+
+
+def _as_calibration(held_out: list[Row], samples: Sequence[Row], plan: Plan, task: Task) -> list[Row]:
+    past = task.past
+    if past and past.gives_calibration:
+        labels_only = {row.digest for row in past.table if row.labels_only}
+        return [replace(row, labels_only=row.digest in labels_only) for row in held_out]
+    name = task.items.calibration_name
+    return _apart_from_training(held_out, samples, name, groups_are_named=bool(plan.groups)) if held_out else []
+
+
+def _with_own_split(
+    samples: list[Row], held_out: Sequence[Row], plan: Plan, task: Task, classes: Sequence[str], earlier: ImageTable
 ) -> list[Row]:
-    """Hold out the first of `shares`, or up to the second where the default false-alarm rate needs more images."""
-    usual, largest = shares
-    enough = (images_for_false_alarm(DEFAULT_FALSE_ALARM) + 1) / len(samples)
-    share = max(usual, min(enough, largest))
-    barred = earlier.backbone_groups | ImageTable(one_row_each(samples)).backbone_groups
-    held = hold_out([row.group for row in samples], strata_of(samples, classes), share, seed, barred)
-    return [replace(row, role=Role.HELD_OUT) if is_held else row for row, is_held in zip(samples, held, strict=True)]
+    """Let training images calibrate, out of fold or held out, wherever the `held_out` images leave that to them."""
+    sampled = {row.label for row in samples if row.added_by != AddedBy.TEACH}
+    past = task.past
+    covered = {row.label for row in samples}
+    if past and past.gives_calibration:  # They know nothing of a class that came later.
+        covered &= set(map(canonical, past.model.classifier.classes))
+        calibrated_itself = {row.label for row in past.table.having(*TRAINS, Role.HELD_OUT) if row.sets_threshold}
+        covered -= calibrated_itself - {row.label for row in held_out}
+    # The user's own network has seen its training images, unless an earlier run knew better.
+    may_calibrate = not (task.is_trained or task.own_head) or bool(past and any(row.labels_only for row in past.table))
+    lacks_labels = not any(row.label for row in held_out) and may_calibrate and bool(task.classes)
 
+    def takes_part(row: Row) -> bool:
+        is_hand_picked = row.added_by == AddedBy.TEACH and (row.label in sampled or row.label is None)
+        is_needed = not held_out or lacks_labels or (row.label is not None and row.label not in covered)
+        return row.role != Role.STRAY and is_needed and not is_hand_picked
 
-def one_row_each(samples: Iterable[Row]) -> list[Row]:
-    """Make the further listings of a training image repeats of its first."""
-    rows: dict[bytes, Row] = {}
-    position = 0
-    for sample in samples:
-        first = rows.setdefault(sample.digest, sample)
-        if sample.role == Role.HELD_OUT:
-            continue
-        if first is not sample:
-            rows[sample.digest] = replace(first, repeats=(*first.repeats, Repeat(sample.label, position)))
-        position += 1
-    return list(rows.values())
+    split = [row for row in samples if takes_part(row)]
+    if not split:
+        return samples
+    split = (
+        cross_fitted(split, classes)
+        if plan.out_of_fold
+        else with_holdout(split, classes, plan.holdout, plan.seed, earlier)
+    )
+    roles = {row.digest: row.role for row in split if row.role in CALIBRATES}
+    return [
+        replace(row, role=roles[row.digest], labels_only=bool(held_out) and row.label in covered)
+        if row.digest in roles
+        else row
+        for row in samples
+    ]
 
 
 def with_repulsion(table: ImageTable, samplers: Sequence[Sampler], inputs: SamplerInputs, read: Read) -> ImageTable:
     held_out = [row.digest for row in table.having(Role.HELD_OUT)]
     samples = {sample.name: sample.items for sample in (sampler(inputs) for sampler in samplers)}
     for name, items in samples.items():
+        if not items:  # They would be made from training images, and those are gone.
+            continue
         images = read(items, f"Repulsion: {name}").require_any(name)
         images = _without_copies(images, held_out, name, "a calibration")
-        # Their own classes and paths mean nothing to the model, and the checkpoint need not reveal them.
-        rows = (replace(row, label=None, path="") for row in rows_for(images, Role.REPULSION))
-        table = table.with_repulsion(name, rows)
+        # Their own classes mean nothing to the model. One that is made from a training image is forgotten with it.
+        rows = zip(rows_for(images, Role.REPULSION), map(original_of, images.items), strict=True)
+        repelling = (replace(row, label=None, path="", group=original or row.group) for row, original in rows)
+        table = table.with_repulsion(name, repelling)
     return table
 
 
@@ -151,18 +192,9 @@ def _drop_unreadable_classes(classifier: Classifier, items: Sequence[Item], read
     return lost
 
 
-def _groups_of_examples(examples: Images, rule: str) -> dict[bytes, bytes]:
-    named = zip(examples.digests, groups_where_named(examples.items, rule), strict=True)
-    return {digest: group or digest for digest, group in named}
-
-
-def _grouped(rows: Iterable[Row], groups: Mapping[bytes, bytes], earlier: ImageTable) -> list[Row]:
-    """Give each row its group, and remember which of the weights that this run takes over have trained on it."""
-    grouped = []
-    for row in rows:
-        before = earlier.get(row.digest) or row
-        grouped.append(replace(row, group=groups[row.digest], learnt_by=before.learnt_by))
-    return grouped
+def _grouped(row: Row, group: bytes, earlier: ImageTable) -> Row:
+    """Give a row its group, and remember which of the weights that this run takes over have trained on it."""
+    return replace(row, group=group, learnt_by=(earlier.get(row.digest) or row).learnt_by)
 
 
 def _with_earlier_images(table: ImageTable, earlier: ImageTable) -> ImageTable:
@@ -197,10 +229,10 @@ def _apart_from_training(
     return [replace(row, group=group_apart(row.group)) for row in held_out]
 
 
-def _check_calibration(table: ImageTable, given: int, plan: Plan, sources: TrainingSources) -> None:
-    """`given` counts the images of `--val` that were offered to the table."""
-    calibrating = len(table.having(*CALIBRATES))
-    name = (sources.calibration or sources.training).name
+def _check_calibration(table: ImageTable, held_out: Sequence[Row], plan: Plan, task: Task) -> None:
+    calibrating = sum(row.sets_threshold for row in table)
+    given = sum(row.sets_threshold for row in held_out)
+    name = task.items.calibration_name or task.items.name
     if not calibrating and table.backbone_groups:
         raise InputError(
             f"This model's backbone has trained on the images of {name}, so they can't calibrate it. "

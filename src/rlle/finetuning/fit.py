@@ -9,6 +9,8 @@ import torch
 from rlle.checkpoints.checkpoint import Checkpoint
 from rlle.checkpoints.head_settings import HeadSettings, HeadTraining
 from rlle.checkpoints.table import CALIBRATES, AddedBy, ImageTable, LearntBy, Role, Row
+from rlle.checkpoints.whereabouts import remember_images
+from rlle.core.clusters import Clusters, find_clusters
 from rlle.core.heads import Heads
 from rlle.core.landmarks import Landmarks, find_landmarks
 from rlle.core.novelty import PARTS
@@ -19,7 +21,7 @@ from rlle.errors import InputError
 from rlle.finetuning.calibration import Calibrated, calibrated_on
 from rlle.finetuning.folds import NO_FOLD, Folds, folds_by_group, numbered_from_zero, outside, predict_out_of_fold
 from rlle.finetuning.pool import Pool, TrainedHeads, train_heads
-from rlle.finetuning.rows import features_of, labels_of, strangeness_of_rows, strata_of
+from rlle.finetuning.rows import features_of, group_numbers, labels_of, strangeness_of_rows, strata_of
 from rlle.finetuning.splits import FOLDS, assign_folds, hold_out
 from rlle.finetuning.start import with_untrained_heads
 
@@ -60,9 +62,9 @@ def fit_and_calibrate(
     classes = model.classifier.classes
     folds = _calibration_folds(table, model, settings)
     without_fold = (row for row in table.having(Role.CROSS_FITTED) if row.group not in folds)
-    table = table.put(replace(row, role=Role.TRAINING) for row in without_fold)
+    table = table.put(replace(row, role=Role.TRAINING, labels_only=False) for row in without_fold)
     calibrating = table.having(*CALIBRATES)
-    if not calibrating:
+    if not any(row.sets_threshold for row in calibrating):
         raise InputError("That would leave no image to calibrate on. Run `rlle calibrate` on other images first.")
     trial = trial if settings.method != "sub-ensemble" else ()
     folds = numbered_from_zero(_trial_folds(trial, folds, settings.seed) | folds)
@@ -74,6 +76,7 @@ def fit_and_calibrate(
     sample = landmark_sample(_training_samples(model, table), classes, settings.seed)
     examples = table.having(Role.UNKNOWN)
     landmarks = _landmarks(model, sample, examples, settings.seed)
+    model = replace(model, clusters=clusters_of(model, sample))
 
     def predict(fold: int, rows: list[Row]) -> Prediction:
         if fold == NO_FOLD or trained is None:
@@ -86,22 +89,35 @@ def fit_and_calibrate(
     calibration_digests = {row.digest for row in calibrating}
     unseen = [*calibrating, *(row for row in trial if row.digest not in calibration_digests)]
     out_of_fold = predict_out_of_fold(unseen, folds, predict)
-    prediction = Prediction.joined(out_of_fold.parts, out_of_fold.order)
+    prediction = Prediction.joined(out_of_fold.parts).at(out_of_fold.order)
 
     model = _recorded(replace(model, landmarks=landmarks), table, settings, trained.training if trained else None)
     model = model.with_table(with_less_repulsion(table.after_training(LearntBy.HEADS)))
-    was_labelled = model.calibration is None or model.calibration.is_labelled
-    labels = labels_of(calibrating, classes) if was_labelled else None
+    remember_images(table)
+    # A few labels that `teach` gave to unlabelled calibration images are no sample to make label sets from.
+    with_labels = model.calibration is None or model.calibration.labelled is not None
+    if model.calibration:  # Its label sets are of other heads. Without labels, its temperature stays.
+        model = replace(model, calibration=replace(model.calibration, labelled=None))
     if model.bank:
         strangeness = strangeness_of_rows(unseen)
         assert strangeness is not None
-        judged = decisive_sections(strangeness[: len(calibrating)], prediction.log_probs[: len(calibrating)], labels)
+        labelled = [at for at, row in enumerate(calibrating) if with_labels and row.label]
+        labels = labels_of([calibrating[at] for at in labelled], classes)
+        judged = decisive_sections(strangeness[labelled], prediction.log_probs[labelled], labels)
         bank = replace(model.bank, decisive=model.bank.decisive | judged)
         model = replace(model, bank=bank)
         prediction = prediction.with_patches(bank, strangeness)
-    on_calibrating = Prediction.joined([prediction], torch.arange(len(calibrating))).by(model.novelty)
-    calibrated = calibrated_on(model, on_calibrating, labels, [row.group for row in calibrating])
+    calibrated = calibrated_on(model, prediction, calibrating, table, with_labels=with_labels)
     return Fitted(calibrated, unseen, prediction, head_seconds)
+
+
+def clusters_of(model: Checkpoint, rows: Sequence[Row]) -> Clusters | None:
+    """Look for several products within a class. That is for inspection: a classifier's classes are its kinds."""
+    if not model.kind.learns_labels or (model.kind.tells_classes_apart and not model.sees_patches):
+        return None
+    rows = sorted({row.digest: row for row in rows if row.features is not None}.values(), key=lambda row: row.digest)
+    labels = torch.tensor(strata_of(rows, model.classifier.classes))
+    return find_clusters(features_of(rows, model.classifier.heads.features), labels, group_numbers(rows))
 
 
 def landmark_sample(samples: Sequence[Row], classes: Sequence[str], seed: int) -> list[Row]:
@@ -178,7 +194,9 @@ def _landmarks(model: Checkpoint, sample: Sequence[Row], examples: Sequence[Row]
 
 def _predict(model: Checkpoint, heads: Heads, landmarks: Landmarks, rows: Sequence[Row]) -> Prediction:
     # A fused novelty is scaled by all the calibration images, so it is computed later, from the evidence.
-    predictor = Predictor(heads, novelty="total", keeps_layer=model.keeps_layer, landmarks=landmarks)
+    predictor = Predictor(
+        heads, novelty="total", keeps_layer=model.keeps_layer, landmarks=landmarks, clusters=model.clusters
+    )
     return predictor(features_of(rows, heads.features))
 
 
@@ -186,8 +204,9 @@ def _with_resemblance(prediction: Prediction) -> Prediction:
     """Pad the evidence when a fold has no examples of unknowns."""
     assert prediction.evidence is not None
     # Without examples, the second regression is the first. So the resemblance is the isolation, less one.
-    resemblance = prediction.evidence[:, PARTS.index("isolation"), None] - 1
-    return replace(prediction, evidence=torch.cat([prediction.evidence, resemblance], dim=1))
+    parts = prediction.evidence.parts
+    resemblance = parts[:, PARTS.index("isolation"), None] - 1
+    return replace(prediction, evidence=replace(prediction.evidence, parts=torch.cat([parts, resemblance], dim=1)))
 
 
 def _recorded(
@@ -204,6 +223,7 @@ def _recorded(
         "unknown": len(table.having(Role.UNKNOWN)),
         "taught": sum(row.added_by == AddedBy.TEACH for row in of_classes),
         "corrected": sum(row.corrected for row in table),
+        "strays": len(table.having(Role.STRAY)),
         "head_training": head_training or model.training.head_training,
     }
     return replace(model, training=model.training.model_copy(update=update))

@@ -1,6 +1,6 @@
 """Keep weights that have trained on an image from calibrating on it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from rlle.checkpoints.checkpoint import Checkpoint
@@ -28,12 +28,10 @@ class Ready:
     model: Checkpoint
     table: ImageTable
     head_settings: HeadSettings
-    leaked: int
-    """How many of the held-out images its heads are known to have trained on."""
 
 
 def ready_to_train(plan: Plan, start: Checkpoint, table: ImageTable, *, own_split: bool) -> Ready:
-    """Start the heads afresh if they know images that are now held out, and warn where that can't be done.
+    """Start the heads afresh if they know images that are now held out, or else let others calibrate.
 
     Args:
         plan: The run.
@@ -49,19 +47,19 @@ def ready_to_train(plan: Plan, start: Checkpoint, table: ImageTable, *, own_spli
         log.info("Training the heads afresh: the old ones know %d of the images that are now held out.", leaked)
         settings = plan.head_settings.with_training(plan.head_settings.least_training.after(repeatable))
         model = with_untrained_heads(start, start.classifier.classes, plan.heads, plan.seed)
-        return Ready(model, table.with_new_heads(), settings, leaked=0)
+        return Ready(model, table.with_new_heads(), settings)
     if leaked:
-        log.warning(
-            "This model has trained on %d of the calibration images, so it will raise more false alarms than "
-            "stated. Give images that it never saw with --val.",
-            leaked,
-        )
+        log.info("The heads have trained on %d of the calibration images, so those don't calibrate.", leaked)
+        seen = [row for row in table.having(Role.HELD_OUT) if row.learnt_by]
+        table = table.put(replace(row, role=Role.TRAINING if own_split else Role.IDLE) for row in seen)
+        if not any(row.sets_threshold for row in table):
+            raise InputError("This model has trained on all the calibration images. Give others with --val.")
     elif own_split and _may_have_trained_on(start, table):
         log.warning(
             "This model may have trained on the images that are now held out for calibration. If so, it will "
             "raise more false alarms than stated. Give images that it never saw with --val."
         )
-    return Ready(start, table, plan.head_settings, leaked)
+    return Ready(start, table, plan.head_settings)
 
 
 def require_unseen(head: OwnHead, images: Features, source: str) -> None:
@@ -95,7 +93,7 @@ def require_val_again(settings: FinetuneSettings, task: Task) -> None:
     """Once the user's network has been retrained, its own head can no longer tell which images it knows."""
     earlier = task.earlier
     had_val = earlier.training is not None and earlier.training.settings.get("val")
-    if had_val and earlier.novelty == "trained" and not (task.own_head or settings.val or settings.holdout):
+    if had_val and earlier.novelty == "trained" and not (task.own_head or task.items.calibration or settings.holdout):
         raise InputError(
             f"The network in {task.continued} was trained before rlle met it, perhaps on --data. Add --val again, "
             "with images that it never saw. If it never saw --data, say so with --holdout 0.3."

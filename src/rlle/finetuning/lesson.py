@@ -2,15 +2,19 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 
 from rlle.checkpoints.checkpoint import Checkpoint
-from rlle.checkpoints.table import CALIBRATES, FITTED, AddedBy, ImageTable, Repeat, Role, Row
+from rlle.checkpoints.table import CALIBRATES, FITTED, TRAINS, AddedBy, ImageTable, Repeat, Role, Row
+from rlle.checkpoints.whereabouts import holder_of, located, recall
 from rlle.data.items import FileItem, Item
+from rlle.data.marks import reviewed_digest
 from rlle.data.names import canonical
+from rlle.data.opening import open_source
 from rlle.errors import InputError, UnreadableImageError, listing
+from rlle.finetuning.data_checks import without_contradictions
 from rlle.finetuning.rows import rows_for
 from rlle.finetuning.splits import hold_out
 from rlle.inference.extractor import Extractor
@@ -28,20 +32,25 @@ class Lesson:
     """Those that are new to the model, or have a new label."""
     corrected: int
     new_classes: list[str]
+    checked: list[Row] = field(default_factory=list)
+    """Those whose label it confirms."""
+    forgotten: list[Row] = field(default_factory=list)
 
     @property
     def examples(self) -> int:
         return sum(row.role == Role.UNKNOWN for row in self.rows)
 
 
-def read_lesson(items: Sequence[Item], table: ImageTable, extractor: Extractor) -> list[Row]:
+def read_lesson(items: Sequence[Item], table: ImageTable, extractor: Extractor, *, exact: bool) -> list[Row]:
     """Return one row for each image. An item without a label is an example of an unknown, and a later item wins."""
+    items = list(map(_where_it_was_reviewed, items))
     remembered = _remembered(items, table)
     present = [item for item in items if item not in remembered]
     if remembered:
-        log.info("%d of the files are gone. The model knows them by their paths.", len(remembered))
+        log.info("%d of the files are gone. The model knows them from before.", len(remembered))
     images = extractor.extract(present, "New images")
-    if not remembered:
+    images = images if exact else without_contradictions(images)
+    if items and not remembered:
         images.require_any("what was given")
     found = remembered | dict(zip(images.items, rows_for(images, Role.TRAINING), strict=True))
     rows = {}
@@ -64,22 +73,29 @@ def read_lesson(items: Sequence[Item], table: ImageTable, extractor: Extractor) 
     return sorted(rows.values(), key=lambda row: PurePath(row.path).parts)
 
 
-def compare_with(table: ImageTable, given: Iterable[Row], model: Checkpoint) -> Lesson:
+def compare_with(table: ImageTable, given: Sequence[Row], model: Checkpoint) -> Lesson:
     """Find what is new to the model in the `given` rows."""
     rows = []
+    checked = []
     corrected = 0
+    # Nobody has looked at each image of a source that holds most of the model's data, and some new images.
+    known = [row for row in given if table.get(row.digest) and not reviewed_digest(row.as_item())]
+    unseen = {row.digest for row in known} if 2 * len(known) > len(table.having(*TRAINS)) else set()
     for new in given:
         old = table.get(new.digest)
         if not model.kind.learns_labels:
             new = replace(new, label=None)
         if old is None or old.role == Role.REPULSION:
             rows.append(new)
-        elif not _says_the_same(old, new):
+        elif _says_the_same(old, new) and (old.role != Role.STRAY or new.digest in unseen):
+            if not (old.is_a_lesson or old.role == Role.UNKNOWN or new.digest in unseen):
+                checked.append(replace(old, checked=True))
+        else:
             is_correction = _is_correction(old, new)
             rows.append(replace(_updated(old, new), corrected=old.corrected or is_correction))
             corrected += is_correction
     labels = {row.label for row in rows if row.label}
-    return Lesson(rows, corrected, sorted(labels - set(map(canonical, model.classifier.classes))))
+    return Lesson(rows, corrected, sorted(labels - set(map(canonical, model.classifier.classes))), checked)
 
 
 def with_lesson(table: ImageTable, lesson: Lesson, model: Checkpoint, *, holdout: float, seed: int) -> ImageTable:
@@ -93,8 +109,8 @@ def with_lesson(table: ImageTable, lesson: Lesson, model: Checkpoint, *, holdout
             relieved,
             calibrating,
         )
-    table = table.put(lesson.rows)
-    if model.calibration is not None and model.calibration.is_labelled:
+    table = table.put([*lesson.rows, *lesson.checked])
+    if model.calibration and model.calibration.labelled:
         table = _calibrating_taught_classes(table, lesson, holdout if holds_out else None, seed)
     if not model.kind.learns_labels:
         return table
@@ -115,7 +131,8 @@ def classes_after(table: ImageTable, model: Checkpoint) -> list[str]:
     classes = [name for label, name in before.items() if label in learnt] + sorted(learnt - before.keys())
     if not classes:
         raise InputError("That would leave no class.")
-    if len(classes) == 1 < len(before):
+    taught = {name for step in model.history for name in step.new_classes}
+    if len(classes) == 1 < len(before.keys() - taught):
         raise InputError(
             f"That would leave only {classes[0]}, and a classifier needs two or more classes. For a model of one "
             "class, run `rlle finetune` on its images."
@@ -126,18 +143,33 @@ def classes_after(table: ImageTable, model: Checkpoint) -> list[str]:
     return classes
 
 
+def _where_it_was_reviewed(item: Item) -> Item:
+    """A table can't spell every file name, such as one that is not UTF-8. This machine knows where its image is."""
+    digest = reviewed_digest(item)
+    if digest is None or holder_of(item.path):
+        return item
+    for path in filter(holder_of, recall([digest]).get(digest, ())):
+        for found in open_source(str(holder_of(path))):
+            if found.path == path and _can_be_read(found) and found.digest() == digest:
+                return replace(found, label=item.label, columns=item.columns)
+    return item
+
+
 def _remembered(items: Sequence[Item], table: ImageTable) -> dict[Item, Row]:
-    """Match the files that are gone with rows, by their paths. `review --labels` lists such files."""
+    """Match the files that are gone with rows, by their hashes or paths. `review --labels` lists such files."""
     gone = [item for item in items if not any(map(os.path.exists, (item.path, item.path.partition("#")[0])))]
     if not gone:
         return {}
     by_name = defaultdict(list)
-    for row in table:
+    for row in located(table):
         if row.path and row.features is not None:
             by_name[PurePath(row.path).name].append(row)
     remembered = {}
     for item in gone:
+        digest = reviewed_digest(item)
         matches = [row for row in by_name[PurePath(item.path).name] if _is_same_place(row.path, item.path)]
+        if digest:
+            matches = [row for row in [table.get(digest)] if row and row.features is not None]
         if len(matches) == 1 and not _can_be_read(item):
             remembered[item] = matches[0]
     return remembered
@@ -174,11 +206,24 @@ def _is_correction(old: Row, new: Row) -> bool:
 
 def _updated(old: Row, new: Row) -> Row:
     """A row keeps its group. It keeps its role too, if only its label changes."""
-    old = replace(old, features=new.features, path=old.path or new.path, item=new.item)
+    old = replace(
+        old,
+        features=new.features,
+        strangeness=new.strangeness if old.strangeness is None else old.strangeness,
+        path=old.path or new.path,
+        item=new.item,
+    )
     if new.role == Role.UNKNOWN:
-        return replace(old, role=Role.UNKNOWN, label=None, repeats=(), repels=())
-    if old.role in (Role.UNKNOWN, Role.IDLE):
-        return replace(old, role=Role.TRAINING, label=new.label, repeats=(), added_by=AddedBy.TEACH)
+        return replace(
+            old,
+            role=Role.UNKNOWN,
+            label=None,
+            repeats=(),
+            repels=(),
+            added_by=AddedBy.TEACH if old.label is None else old.added_by,
+        )
+    if old.role in (Role.UNKNOWN, Role.IDLE, Role.STRAY):
+        return replace(old, role=Role.TRAINING, label=new.label, repeats=(), added_by=AddedBy.TEACH, labels_only=False)
     if old.role == Role.HELD_OUT and old.label is None:  # It goes on calibrating, and its new label is learnt too.
         return replace(old, role=Role.CROSS_FITTED, label=new.label, added_by=AddedBy.TEACH)
     return replace(old, label=new.label, repeats=tuple(Repeat(new.label, each.position) for each in old.repeats))

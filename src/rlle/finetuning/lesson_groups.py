@@ -1,17 +1,20 @@
 """The groups of the images that `teach` adds: by the model's rule, and else by their looks."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
-from scipy.cluster.hierarchy import DisjointSet
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from rlle.checkpoints.table import FITTED, ImageTable, Role, Row
 from rlle.core.copies import copy_groups
 from rlle.core.landmarks import power_normalise
 from rlle.data.groups import groups_where_named
-from rlle.finetuning.rows import features_of
+from rlle.finetuning.rows import features_of, group_numbers
 from rlle.runtime.events import log
 
 # Copies are closer to each other than this share of the usual way from one group to the nearest other.
@@ -43,7 +46,7 @@ def with_groups(rows: Sequence[Row], table: ImageTable, rule: str, width: int) -
 def _by_looks(new: Sequence[Row], known: Sequence[Row], width: int) -> dict[bytes, bytes]:
     """Only images of one label are compared: a defective part may look just like a good one."""
     known_points = power_normalise(features_of(known, width))
-    reach = _COPY_DISTANCE * _usual_distance(known_points, [row.group for row in known])
+    reach = _COPY_DISTANCE * _usual_distance(known_points, group_numbers(known))
     groups: dict[bytes, bytes] = {}
     for label in dict.fromkeys(row.label for row in new):
         members = [row for row in new if row.label == label]
@@ -61,16 +64,25 @@ def _by_looks(new: Sequence[Row], known: Sequence[Row], width: int) -> dict[byte
 def _clusters(features: Tensor, reach: float) -> list[set[int]]:
     """Return the sets of rows that are near-copies of each other."""
     points = power_normalise(features)
-    clusters = DisjointSet(range(len(points)))
+    numbers = np.arange(len(points))
     for start in range(0, len(points), _ROWS_AT_ONCE):
         is_near = torch.cdist(points[start : start + _ROWS_AT_ONCE], points) < reach
-        for first, second in is_near.nonzero().tolist():
-            clusters.merge(start + first, second)
+        first, second = is_near.nonzero().T.numpy()
+        numbers = _joined(numbers, start + first, second)
     # Frames and augmented copies lie further apart than that, and show only in the pattern of all the distances.
-    first_of_group: dict[int, int] = {}
-    for at, number in enumerate(copy_groups(features)):
-        clusters.merge(first_of_group.setdefault(number, at), at)
-    return list(clusters.subsets())
+    _, leaders, groups = np.unique(copy_groups(features), return_index=True, return_inverse=True)
+    numbers = _joined(numbers, np.arange(len(points)), leaders[groups])
+    clusters = defaultdict(set)
+    for at, number in enumerate(numbers.tolist()):
+        clusters[number].add(at)
+    return list(clusters.values())
+
+
+def _joined(numbers: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Merge the numbered clusters of each pair of rows. Thousands of like frames make millions of pairs."""
+    links = coo_array((np.ones(len(first), bool), (numbers[first], numbers[second])), shape=(len(numbers),) * 2)
+    merged: np.ndarray = connected_components(links, directed=False)[1][numbers]
+    return merged
 
 
 def _copied(points: Tensor, originals: Tensor, reach: float) -> dict[int, int]:
@@ -83,13 +95,11 @@ def _copied(points: Tensor, originals: Tensor, reach: float) -> dict[int, int]:
     return copied
 
 
-def _usual_distance(points: Tensor, groups: Sequence[bytes]) -> float:
+def _usual_distance(points: Tensor, groups: Tensor) -> float:
     """Return the median distance from an image to the nearest one of another group."""
-    numbers: dict[bytes, int] = {}
-    group_numbers = torch.tensor([numbers.setdefault(group, len(numbers)) for group in groups])
-    if len(numbers) < 2:
+    if len(groups.unique()) < 2:
         return 0.0
     typical = slice(None, None, 1 + len(points) // _TYPICAL_IMAGES)
     distances = torch.cdist(points[typical], points)  # [typical images, images]
-    distances[group_numbers[typical, None] == group_numbers] = torch.inf
+    distances[groups[typical, None] == groups] = torch.inf
     return distances.amin(1).median().item()

@@ -1,13 +1,9 @@
-"""What `finetune` says of its own decisions, and of what the run will ignore or replace."""
+"""What `finetune` says of its own decisions, and of what the run will ignore."""
 
-from contextlib import suppress
-
-from rlle.checkpoints.metadata import read_metadata
 from rlle.checkpoints.packing import MOST_FEATURE_BYTES
 from rlle.checkpoints.table import ImageTable
 from rlle.core.kinds import Kind
 from rlle.data.names import canonical
-from rlle.errors import InputError
 from rlle.finetuning.fit import Fitted
 from rlle.finetuning.own_network import OwnHead
 from rlle.finetuning.plan import NO_STAGE, Plan, why_no_branch
@@ -23,9 +19,11 @@ def announce(settings: FinetuneSettings, task: Task, plan: Plan) -> None:
     if task.continued:
         hint = "" if settings.model else f" To start afresh, give --backbone, such as {DEFAULT_BACKBONE}."
         log.info("Continuing %s.%s", task.continued, hint)
-    if settings.unknown and plan.novelty == "fused":
+    if task.past and settings.backbone:
+        log.info("Moving the images and lessons of %s to %s.", task.past.path, settings.backbone)
+    if task.items.examples and plan.novelty == "fused":
         log.warning("--novelty fused makes little use of the examples of unknowns. Leave it out, to get guided.")
-    if not settings.data:
+    if not settings.data and task.items.data_set == "digits":
         log.warning(
             "No --data given, so this trains on the built-in digits, scikit-learn's handwritten 0 to 9. "
             "For your own images, add --data FOLDER, with one subfolder per class."
@@ -95,24 +93,6 @@ def warn_of_ignored(settings: FinetuneSettings, plan: Plan) -> None:
         else:
             continue
         log.warning("Ignoring %s, which has no effect %s.", flag_of(name), reason)
-
-
-def warn_of_lost_lessons(settings: FinetuneSettings, task: Task, plan: Plan) -> None:
-    """`finetune` learns from its own sources alone. Count what the model that it continues or replaces knew besides."""
-    paths = [path for path in (task.continued, plan.output) if path and path.is_file()]
-    for path in {path.resolve(): path for path in paths}.values():
-        with suppress(InputError):  # The output may be any file.
-            record = read_metadata(path).training
-            if record is None:
-                continue
-            lost = []
-            if record.unknown or record.taught:
-                lost.append(f"the {record.unknown + record.taught} images that {path} was taught or given as unknown")
-            if record.corrected:
-                lost.append(f"the {record.corrected} labels that `rlle teach` corrected in {path}")
-            repeats_its_examples = settings.unknown and not record.taught and not record.corrected
-            if lost and (path == task.continued or not repeats_its_examples):
-                log.warning("This run replaces %s. To add to a model, use `rlle teach`.", ", and ".join(lost))
 
 
 def note_left_out_features() -> None:

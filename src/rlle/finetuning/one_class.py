@@ -2,25 +2,28 @@
 
 from dataclasses import replace
 
-from rlle.checkpoints.metadata import read_metadata
+from rlle.checkpoints.checkpoint import Checkpoint
 from rlle.core.kinds import Kind
 from rlle.data.labels import class_counts, class_name_of, seem_to_have_classes, with_label
 from rlle.finetuning.sources import Listed
 from rlle.runtime.events import log
-from rlle.settings import FinetuneSettings, model_path
+from rlle.settings import FinetuneSettings
 
 
-def with_one_class(items: Listed, settings: FinetuneSettings, source: str) -> Listed:
+def with_one_class(items: Listed, settings: FinetuneSettings, model: Checkpoint | None) -> Listed:
     """Give the images their one class where they have none, unless a classifier's own classes are to be kept.
 
     Args:
         items: The training and calibration images, as listed.
         settings: What the user asked for.
-        source: The name of the training images' source.
+        model: The one that the run starts from.
     """
-    if not class_counts(items.training) and _is_one_class(items, settings):
-        name = class_name_of(source)
-        log.info("%s has no classes, so its images are all taken for %s. For several, use subfolders.", source, name)
+    if not class_counts(items.training) and _is_one_class(items, settings, model):
+        is_taught_one = model and model.kind is Kind.ONE_CLASS and model.training and model.training.taught
+        name = model.classifier.classes[0] if model and is_taught_one else class_name_of(items.name)
+        log.info(
+            "%s has no classes, so its images are all taken for %s. For several, use subfolders.", items.name, name
+        )
         items = replace(items, training=with_label(items.training, name))
     classes = list(class_counts(items.training))
     if len(classes) == 1 and not class_counts(items.calibration):
@@ -28,15 +31,16 @@ def with_one_class(items: Listed, settings: FinetuneSettings, source: str) -> Li
     return items
 
 
-def _is_one_class(items: Listed, settings: FinetuneSettings) -> bool:
+def _is_one_class(items: Listed, settings: FinetuneSettings, model: Checkpoint | None) -> bool:
     if settings.unlabelled:
         return False
     if settings.weights:  # Without labels, the user's own classifier keeps its classes.
         return settings.novelty == "local" and not settings.classes
     if seem_to_have_classes(items.training, settings.groups) and settings.novelty != "local":
         return False
-    if settings.backbone:
+    if settings.backbone or model is None or model.kind is Kind.ONE_CLASS:
         return True
-    earlier = read_metadata(model_path(settings.model))
-    can_label_them = earlier.kind is Kind.KEPT or earlier.members[0].heads == 1
-    return earlier.kind is Kind.ONE_CLASS or not (settings.model or can_label_them)
+    if model.sees_patches and class_name_of(items.name) in model.classifier.classes:  # It was taught further classes.
+        return True
+    can_label_them = model.kind is Kind.KEPT or model.classifier.heads.count == 1
+    return not (settings.model or can_label_them)

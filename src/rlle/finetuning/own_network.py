@@ -1,24 +1,18 @@
 """Whether the user's network gets what it got in training: the pictures' framing, and the order of its classes."""
 
-from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from statistics import median
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlle.data.images.pixels import Decoding
-from rlle.data.items import Item, sample_rows
 from rlle.data.labels import class_indices
 from rlle.data.names import canonical
-from rlle.errors import UnreadableImageError, listing
+from rlle.errors import listing
 from rlle.inference.features import ROWS_AT_ONCE, Features
 from rlle.models.building import HeadlessBackbone
 from rlle.runtime.events import log
 
-_MEASURED_PICTURES = 15
 # Another order is suspected if it gains this much accuracy, on enough images for that not to be luck.
 _LARGE_GAIN = 0.2
 _LEAST_IMAGES_PER_CLASS = 3
@@ -38,17 +32,6 @@ class OwnHead:
     @torch.no_grad()
     def logits(self, features: Tensor) -> Tensor:
         return torch.cat([self.layers(part) for part in features.split(ROWS_AT_ONCE)])
-
-
-def share_in_crop(items: Sequence[Item], size: tuple[int, int]) -> float:
-    """Return how much of a typical picture the largest crop of the input's shape holds."""
-    shares = []
-    for row in sample_rows(len(items), _MEASURED_PICTURES):
-        with suppress(UnreadableImageError):  # It is named later.
-            width, height = items[row].open(Decoding(least_side=max(size), bit_depth=16)).size
-            ratio = width * size[0] / (height * size[1])
-            shares.append(min(ratio, 1 / ratio))
-    return median(shares) if shares else 1.0
 
 
 def warn_of_numbered_outputs(network: HeadlessBackbone) -> None:

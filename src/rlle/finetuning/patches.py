@@ -1,13 +1,9 @@
-"""The bank of a `local` model, and each image's strangeness to it. `finetune` draws the bank, and `teach` grows it.
-
-An image is never compared with the patches of its own group, so a training image is as strange as a new one would be.
-"""
+"""The bank of a `local` model, which `finetune` draws and `teach` keeps up to date."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import compress, islice
+from itertools import compress
 
 import numpy as np
 import torch
@@ -22,27 +18,31 @@ from rlle.core.patch_bank import (
     TrainingPatches,
     draw_bank,
     grow_bank,
-    strangeness_of,
 )
+from rlle.core.strays import find_strays_by_patches, find_strays_by_strangeness
 from rlle.data.items import Item, digest_of
 from rlle.data.names import canonical
-from rlle.errors import InputError, RlleError
-from rlle.finetuning.filling import Read
-from rlle.finetuning.rows import labels_of
+from rlle.errors import InputError
+from rlle.finetuning.finding import Places, find_images
+from rlle.finetuning.fit import clusters_of
+from rlle.finetuning.rows import features_of, group_numbers, labels_of, strata_of
+from rlle.finetuning.strangeness import (
+    MOST_KEPT_IMAGES,
+    MOST_WITH_PATCHES,
+    Measure,
+    owner_number,
+    patches_of,
+    with_few_patches,
+)
 from rlle.inference.encoder import PatchTap
 from rlle.inference.extractor import Extractor
-from rlle.inference.features import Features
+from rlle.inference.features import Features, rows_of
 from rlle.models.ensemble import Classifier
 from rlle.models.graft import example_images
 from rlle.models.light_copy import light_copy
 from rlle.models.patch_layers import find_patch_layer
 from rlle.runtime.device import Compute
-from rlle.runtime.events import progress
-
-# An image's patches take about 200 kB, in the cache and in a temporary file.
-_MOST_KEPT_IMAGES = 2048
-_TITLE = "Patches"
-_CHANGED = "Some images changed while rlle was reading them. Run it again."
+from rlle.runtime.events import log
 
 
 def patch_layer_of(classifier: Classifier, compute: Compute) -> PatchLayer:
@@ -64,30 +64,28 @@ def patch_layer_of(classifier: Classifier, compute: Compute) -> PatchLayer:
     return layer
 
 
-def keeping_patches(extractor: Extractor, training: Sequence[Item]) -> Read:
-    """Return a way to read images in which one pass gives the training images' features and caches their patches.
-
-    Args:
-        extractor: The plain one.
-        training: The very list that will be read.
-    """
+def keeping_patches(extractor: Extractor) -> Callable[[Sequence[Item], str], Features]:
+    """Return a way to read images in which one pass gives their features, and caches their patches for later."""
     tapped = extractor.tapping(PatchTap(patch_layer_of(extractor.classifier, extractor.compute)))
 
     def read(items: Sequence[Item], title: str) -> Features:
-        if items is not training or len(items) > _MOST_KEPT_IMAGES:
+        if len(items) > MOST_KEPT_IMAGES:
             return extractor.extract(items, title)
         return replace(tapped.extract(items, title), patches=None)
 
     return read
 
 
-def with_new_bank(model: Checkpoint, table: ImageTable, extractor: Extractor) -> tuple[Checkpoint, ImageTable]:
+def with_new_bank(
+    model: Checkpoint, table: ImageTable, extractor: Extractor, *, finds_strays: bool
+) -> tuple[Checkpoint, ImageTable]:
     """Draw a bank from the table's training images, and give every row that calibrates its strangeness.
 
     Args:
         model: It gives the classes and the seed.
         table: Its images must be at hand.
         extractor: That of the model's final backbone.
+        finds_strays: First set aside the images with a glaring spot.
     """
     assert model.training and model.training.head_settings
     seed = model.training.head_settings.seed
@@ -96,32 +94,60 @@ def with_new_bank(model: Checkpoint, table: ImageTable, extractor: Extractor) ->
     extractor = extractor.tapping(PatchTap(layer))
     count = len(classes) if model.kind.learns_labels and len(classes) <= MOST_SECTIONS else 1
     sample = _sample(table.having(*TRAINS), seed)
-    vectors = _patches_of(sample, extractor)
-    bank = draw_bank(layer, _training_patches(sample, vectors, classes, count), count, seed)
-    measure = _Measure(bank, table, extractor.compute)
-    table = table.put(measure.with_progress(sample, vectors))
-    others = [row for row in table.having(*CALIBRATES, Role.UNKNOWN) if row.strangeness is None]
-    return replace(model, bank=bank), table.put(_measured(others, extractor, measure))
+    vectors = patches_of(sample, extractor)
+    model = replace(model, clusters=clusters_of(model, sample))
+    clusters = _cluster_of_each(model, sample)
+    if finds_strays:
+        marks = find_strays_by_patches(vectors, clusters, group_numbers(sample))
+        marks &= torch.tensor([not row.is_a_lesson for row in sample])
+        table = table.put(replace(row, role=Role.STRAY) for row in compress(sample, marks))
+        kept = (~marks).nonzero()[:, 0].tolist()
+        sample, vectors, clusters = [sample[at] for at in kept], rows_of(vectors, kept), clusters[kept]
+    training = _training_patches(sample, vectors, classes, count)
+    model = replace(model, bank=draw_bank(layer, training, count, seed, kinds=len(clusters.unique())))
+    table = table.put(Measure(model, table, extractor).of_patches(sample, vectors))
+    others = [row for row in table.having(*CALIBRATES) if row.strangeness is None]
+    return model, with_measured(model, table, others, extractor, finds_strays=finds_strays)
 
 
-def with_grown_bank(
-    old: Checkpoint, table: ImageTable, lesson: Sequence[Row], classes: Sequence[str], extractor: Extractor
-) -> tuple[PatchBank | None, ImageTable]:
-    """Bring the bank, if there is one, up to date. Patches follow their images' labels, and the new images add some.
+def with_measured(
+    model: Checkpoint, table: ImageTable, rows: Sequence[Row], extractor: Extractor, *, finds_strays: bool = True
+) -> ImageTable:
+    """Give calibration images that are at hand their strangeness, and set aside those with a glaring spot."""
+    measure = Measure(model, table, extractor)
+    rows = list(measure.of_images(rows))
+    if finds_strays and rows:
+        strangeness = torch.tensor(
+            [float(row.strangeness[measure.section_of(row)]) for row in rows if row.strangeness is not None]
+        )
+        marks = find_strays_by_strangeness(strangeness, _cluster_of_each(model, rows)).tolist()
+        rows = [
+            replace(row, role=Role.STRAY) if mark and not row.is_a_lesson else row
+            for row, mark in zip(rows, marks, strict=True)
+        ]
+    return with_few_patches(table.put(rows))
 
-    The earlier images keep their strangeness. More patches can only have lowered it, which errs towards fewer alarms.
+
+def with_changed_bank(
+    old: Checkpoint, new: Checkpoint, table: ImageTable, lesson: Sequence[Row], extractor: Extractor, places: Places
+) -> tuple[Checkpoint, ImageTable]:
+    """Bring the bank, if there is one, up to date, and measure the calibration images against it again.
+
+    Patches follow their images' labels, those of forgotten images go, and the new images add some.
 
     Args:
         old: The model that is taught.
-        table: Its table, with the lesson in it.
+        new: It has the classes after the lesson.
+        table: The old model's, with the lesson in it.
         lesson: The rows that are new, or have a new label.
-        classes: The classes after the lesson.
         extractor: That of the model's backbone.
+        places: Where the earlier images are, for a file of format 4.
     """
     if old.bank is None:
-        return None, table
+        return new, table
     assert old.training and old.training.head_settings
     seed = old.training.head_settings.seed
+    classes = new.classifier.classes
     extractor = extractor.tapping(PatchTap(old.bank.layer))
     by_class = old.bank.section_count == len(old.classifier.classes)
     count = len(classes) if by_class else 1
@@ -133,85 +159,64 @@ def with_grown_bank(
     present = [row for row in table if row.digest in given and row.item is not None]
     sample = _sample([row for row in present if row.role in TRAINS], seed)
     if sample:
-        vectors = _patches_of(sample, extractor)
-        bank = grow_bank(bank, _training_patches(sample, vectors, classes, count), seed)
+        bank = grow_bank(bank, _training_patches(sample, patches_of(sample, extractor), classes, count), seed)
     if by_class:  # A few images of a new class are no reason to stop looking for cracks on the others.
         decisive = set(compress(old.classifier.classes, old.bank.decisive.tolist()))
         bank = replace(bank, decisive=torch.tensor([name in decisive for name in classes]))
-    measure = _Measure(bank, table, extractor.compute)
-    table = table.put(_measured(present, extractor, measure))
+    new = replace(new, bank=bank)
+    measure = Measure(new, table, extractor)
+    if sample or len(bank.patches) != len(old.bank.patches) or not torch.equal(bank.sections, old.bank.sections):
+        at_hand = {row.digest for row in present}
+        earlier = [row for row in table if row.sets_threshold and row.digest not in at_hand]
+        table = table.put(_measured_again(earlier, measure, old, places, extractor.compute.workers))
+    table = table.put(measure.of_images(present))
     # Such a row is a corrected training image whose file is gone, of a model that was too large to measure them all.
     unmeasured = (row for row in table.having(*CALIBRATES) if row.strangeness is None)
-    return bank, table.put(replace(row, role=Role.TRAINING) for row in unmeasured)
+    return new, with_few_patches(table.put(replace(row, role=Role.TRAINING) for row in unmeasured))
 
 
-class _Measure:
-    """Gives a row its strangeness to the bank, without its own group's patches."""
-
-    def __init__(self, bank: PatchBank, table: ImageTable, compute: Compute) -> None:
-        self._bank = bank
-        self._compute = compute
-        with compute.kernels():
-            self._search = bank.search(compute.device)
-        self._owners_by_group = defaultdict(list)
-        for row in table:
-            self._owners_by_group[row.group].append(_number(row.digest))
-
-    def __call__(self, row: Row, vectors: Tensor) -> Row:
-        device = self._compute.device
-        others = self._bank.without(torch.tensor(self._owners_by_group[row.group]))
-        with self._compute.kernels():
-            search = self._search if others is self._bank else others.search(device)
-            strangeness = strangeness_of(search.distances(vectors[None].to(device))).cpu()
-        return replace(row, strangeness=strangeness[0].numpy())
-
-    def with_progress(self, rows: Sequence[Row], vectors: Tensor) -> Iterator[Row]:
-        with progress("Comparing patches", len(rows)) as advance:
-            for row, own in zip(rows, vectors, strict=True):
-                yield self(row, own)
-                advance(1)
+def _measured_again(rows: Sequence[Row], measure: Measure, old: Checkpoint, places: Places, workers: int) -> list[Row]:
+    """A distance to the old bank is too large, and would lift the threshold. So such a row no longer sets it."""
+    measured = [measure.again(row) for row in rows if row.patches is not None]
+    lacking = [row for row in rows if row.patches is None]
+    if lacking and 2 * len(measured) < min(len(rows), MOST_WITH_PATCHES):
+        found = find_images(lacking, old, places, workers)
+        measured += measure.of_images([replace(row, item=found[row.digest]) for row in lacking if row.digest in found])
+        lacking = [row for row in lacking if row.digest not in found]
+    if 2 * len(measured) >= min(len(rows), MOST_WITH_PATCHES):
+        return [*measured, *(replace(row, labels_only=True) for row in lacking)]
+    log.warning(
+        "%s is from an older rlle, and %d of its calibration images can't be found to measure them again. It will "
+        "miss more faults than it need, unless you say where they are with --train.",
+        places.model,
+        len(lacking),
+    )
+    return measured
 
 
-def _measured(rows: Sequence[Row], extractor: Extractor, measure: _Measure) -> Iterator[Row]:
-    if not rows:
-        return
-    if len(rows) <= _MOST_KEPT_IMAGES:
-        yield from measure.with_progress(rows, _patches_of(rows, extractor))
-        return
-    waiting = iter(rows)
-    batches = extractor.stream([row.as_item() for row in rows])
-    with closing(batches), progress(_TITLE, len(rows)) as advance:
-        for batch in batches:
-            if any(batch.errors):
-                raise RlleError(_CHANGED)
-            assert batch.encoded.patches is not None
-            yield from map(measure, islice(waiting, len(batch.paths)), batch.encoded.patches.half())
-            advance(len(batch.paths))
-
-
-def _patches_of(rows: Sequence[Row], extractor: Extractor) -> Tensor:
-    images = extractor.extract([row.as_item() for row in rows], _TITLE)
-    if images.digests != [row.digest for row in rows]:
-        raise RlleError(_CHANGED)
-    assert images.patches is not None
-    return images.patches
+def _cluster_of_each(model: Checkpoint, rows: Sequence[Row]) -> Tensor:
+    labels = torch.tensor(strata_of(rows, model.classifier.classes) if model.kind.learns_labels else [0] * len(rows))
+    if model.clusters is None or any(row.features is None for row in rows):
+        return labels
+    heads = model.classifier.heads
+    return model.clusters.assign(features_of(rows, heads.features), labels, heads.classes)
 
 
 def _sample(rows: Iterable[Row], seed: int) -> list[Row]:
-    """Return up to about `_MOST_KEPT_IMAGES` rows, with the same share of each class, whatever their order."""
+    """Return up to about `MOST_KEPT_IMAGES` rows, with the same share of each class, whatever their order."""
     by_label = defaultdict(list)
     for row in sorted(rows, key=lambda row: digest_of(str(seed), row.digest)):
         by_label[row.label].append(row)
     total = sum(map(len, by_label.values()))
-    return [row for own in by_label.values() for row in own[: max(1, _MOST_KEPT_IMAGES * len(own) // total)]]
+    return [row for own in by_label.values() for row in own[: max(1, MOST_KEPT_IMAGES * len(own) // total)]]
 
 
 def _training_patches(rows: Sequence[Row], vectors: Tensor, classes: Sequence[str], count: int) -> TrainingPatches:
     return TrainingPatches(
         vectors=vectors,
         sections=_sections(rows, classes, count),
-        owners=torch.tensor([_number(row.digest) for row in rows]),
-        groups=torch.tensor([_number(row.group) for row in rows]),
+        owners=torch.tensor([owner_number(row.digest) for row in rows]),
+        groups=torch.tensor([owner_number(row.group) for row in rows]),
     )
 
 
@@ -223,7 +228,7 @@ def _sections(rows: Sequence[Row], classes: Sequence[str], count: int) -> Tensor
 def _following_labels(bank: PatchBank, table: ImageTable, classes: Sequence[str], count: int) -> PatchBank:
     """Move each patch to its image's class, and drop it if its image no longer trains."""
     training = table.having(*TRAINS)
-    numbers = [_number(row.digest) for row in training]
+    numbers = [owner_number(row.digest) for row in training]
     section_by_owner = dict(zip(numbers, _sections(training, classes, count).tolist(), strict=True))
     bank = bank.without(torch.tensor(sorted(set(bank.owners.tolist()) - section_by_owner.keys()), dtype=torch.long))
     return bank.regrouped(torch.tensor([section_by_owner.get(owner, 0) for owner in bank.owners.tolist()]), count)
@@ -236,7 +241,3 @@ def _for_classes(rows: Iterable[Row], before: Sequence[str], after: Sequence[str
     for row in rows:
         if row.strangeness is not None:
             yield replace(row, strangeness=np.append(row.strangeness, row.strangeness.max())[columns])
-
-
-def _number(digest: bytes) -> int:
-    return int.from_bytes(digest[:8], "little", signed=True)

@@ -1,6 +1,7 @@
 """`finetune`, from top to bottom."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from rlle.checkpoints.checkpoint import Checkpoint
@@ -8,11 +9,12 @@ from rlle.checkpoints.head_settings import HeadSettings
 from rlle.checkpoints.metadata import Step, TrainingRecord
 from rlle.checkpoints.packing import features_fit, without_findable_features
 from rlle.checkpoints.storage import save_checkpoint
-from rlle.checkpoints.table import TRAINS, ImageTable, Role
+from rlle.checkpoints.table import TRAINS, AddedBy, ImageTable, Role
+from rlle.data.labels import class_indices
 from rlle.data.reading import ImageReader
-from rlle.data.sources.base import Source
 from rlle.finetuning.calibration import Calibrated
-from rlle.finetuning.filling import Read, fill_table
+from rlle.finetuning.continuing import require_found
+from rlle.finetuning.filling import fill_table
 from rlle.finetuning.fit import fingerprint_of, fit_and_calibrate
 from rlle.finetuning.leaks import Ready, ready_to_train, require_unseen, require_val_again
 from rlle.finetuning.modes import MODES, TrainedNetwork
@@ -21,14 +23,16 @@ from rlle.finetuning.notices import (
     note_changed_labels,
     note_left_out_features,
     warn_of_ignored,
-    warn_of_lost_lessons,
 )
 from rlle.finetuning.own_network import show_accuracy
-from rlle.finetuning.patches import keeping_patches, patch_layer_of, with_new_bank
+from rlle.finetuning.patches import patch_layer_of, with_new_bank
 from rlle.finetuning.plan import Plan, choose_augmentation, choose_mode, make_plan
-from rlle.finetuning.preprocessing import adapt_preprocessing
+from rlle.finetuning.preprocessing import TypicalPicture, adapt_preprocessing
+from rlle.finetuning.reading import answers_of, read_training_images
+from rlle.finetuning.replacing import check_replacement
+from rlle.finetuning.roles import note_strays
 from rlle.finetuning.rows import as_features
-from rlle.finetuning.sources import TrainingSources
+from rlle.finetuning.sources import Listed, TrainingSources
 from rlle.finetuning.start import starting_point, untrained_backbone
 from rlle.finetuning.task import Task, load_task
 from rlle.finetuning.training.resuming import discard_snapshots
@@ -48,12 +52,11 @@ class Finetuned:
     """The time that each stage of training took."""
     reader: ImageReader
     """It knows which images were left out."""
-    leaked: int
-    """How many of the calibration images the heads are known to have trained on."""
     compute: Compute
     """Where it ran. That is the CPU if the device failed its trial step."""
-    share_seen: float | None
-    """How much of a typical training picture the backbone gets."""
+    picture: TypicalPicture | None
+    strays: list[str]
+    """The paths of the images that were set aside."""
 
 
 def finetune_model(
@@ -65,42 +68,43 @@ def finetune_model(
     so they don't keep their images' features.
     """
     # 1. Load the network, and decide what the user left open.
-    task = load_task(settings, sources)
+    task = replace(load_task(settings, sources, compute.workers), in_experiment=in_experiment)
     plan = make_plan(settings, task, _proven(compute, settings, task))
     announce(settings, task, plan)
     if not in_experiment:
         warn_of_ignored(settings, plan)
-        warn_of_lost_lessons(settings, task, plan)
-    require_val_again(settings, task)
-    start = starting_point(settings, task, plan)
-    share_seen = adapt_preprocessing(start, settings, task, plan)
-    if plan.needs_bank:  # A backbone without patches is refused before any work.
-        patch_layer_of(start.classifier, plan.compute)
+        check_replacement(plan.output, partial(answers_of, task, compute.workers), is_named=bool(settings.output))
+    start, picture = _checked_start(settings, task, plan)
 
     # 2. Fill the table of images.
-    extractor = Extractor(start.classifier, plan.compute)
-    table = fill_table(plan, start, sources, task.items, *_ways_to_read(extractor, task, plan))
+    plan, reading, training = read_training_images(start, task, plan)
+    table = fill_table(plan, start, task, training, sources, reading.read, reading.read_repulsion)
     if task.own_head:
-        images = as_features(table.having(*TRAINS, Role.HELD_OUT), start.classifier.heads.features)
+        own_rows = [row for row in table.having(*TRAINS, Role.HELD_OUT) if row.added_by != AddedBy.TEACH]
+        images = as_features(own_rows, start.classifier.heads.features)
         show_accuracy(task.own_head, images)
-        if not settings.val and not settings.holdout:
-            require_unseen(task.own_head, images, sources.training.name)
-    ready = ready_to_train(plan, start, table, own_split=not sources.calibration)
+        if not task.items.calibration and not settings.holdout and (settings.data or not task.past):
+            require_unseen(task.own_head, images, task.items.name)
+    ready = ready_to_train(plan, start, table, own_split=not task.items.calibration)
 
     # 3. Train what the mode trains besides the heads.
     network = MODES[plan.mode](plan, ready)
     table = network.table
+    parent = task.past.model if task.past else task.earlier
     model = Checkpoint(
         classifier=network.classifier,
         novelty=plan.novelty,
         keeps_layer=start.keeps_layer,
         calibration_precision=plan.compute.precision,
-        calibration_data=settings.val or sources.training.name,
-        training=_record(plan, ready, network, sources.training),
-        history=(*task.earlier.history, _step(task.earlier, table)),
+        calibration_data=task.items.calibration_name or task.items.name,
+        training=_record(plan, ready, network, task.items),
     )
     if plan.needs_bank:
-        model, table = with_new_bank(model, table, Extractor(model.classifier, plan.compute, None, extractor.reader))
+        extractor = Extractor(model.classifier, plan.compute, None, reading.reader)
+        model, table = with_new_bank(model, table, extractor, finds_strays=plan.guards_data)
+    model = replace(model, history=(*parent.history, _step(parent, table)))
+    strays = [row.path for row in table.having(Role.STRAY)]
+    note_strays(strays)
 
     # 4. Fit the heads, calibrate, and save.
     device = plan.compute.device
@@ -111,7 +115,26 @@ def finetune_model(
     calibrated = replace(fitted.calibrated, checkpoint=_saved(fitted.calibrated.checkpoint, plan, in_experiment))
     seconds = {"backbone": 0.0, "features": 0.0, "heads": 0.0} | network.seconds
     seconds["heads"] += fitted.head_seconds
-    return Finetuned(plan.output, calibrated, seconds, extractor.reader, ready.leaked, plan.compute, share_seen)
+    return Finetuned(plan.output, calibrated, seconds, reading.reader, plan.compute, picture, strays)
+
+
+def _checked_start(settings: FinetuneSettings, task: Task, plan: Plan) -> tuple[Checkpoint, TypicalPicture | None]:
+    """Return the model to train, once all that can be refused without a pass over the images has been."""
+    require_val_again(settings, task)
+    before = task.earlier.classifier.preprocessing
+    start = starting_point(settings, task, plan)
+    picture = adapt_preprocessing(start, settings, task, plan)
+    class_indices(task.items.calibration, start.classifier.classes, task.items.calibration_name)
+    if plan.needs_bank:
+        patch_layer_of(start.classifier, plan.compute)
+    if task.past:
+        sees_alike = (
+            start.classifier.preprocessing.model_copy(update={"longest": before.longest}).described()
+            == before.described()
+        )
+        features_hold = plan.mode == "heads" and not settings.backbone and sees_alike
+        require_found(task.past, features_hold=features_hold, needs_patches=plan.needs_bank)
+    return start, picture
 
 
 def _proven(compute: Compute, settings: FinetuneSettings, task: Task) -> Compute:
@@ -132,18 +155,6 @@ def _proven(compute: Compute, settings: FinetuneSettings, task: Task) -> Compute
     return compute
 
 
-def _ways_to_read(extractor: Extractor, task: Task, plan: Plan) -> tuple[Read, Read]:
-    """Return how to read the images of the classes, and the repulsion images. Features that go unused are spared."""
-    without_features = extractor.reader.readable
-    if plan.mode == "scratch":  # The backbone is still random.
-        return without_features, without_features
-    if plan.mode == "branch":  # Its heads never train on the frozen network.
-        return extractor.extract, without_features
-    if plan.mode == "heads" and plan.needs_bank:
-        return keeping_patches(extractor, task.items.training), extractor.extract
-    return extractor.extract, extractor.extract
-
-
 def _as_trained(settings: HeadSettings, network: TrainedNetwork) -> HeadSettings:
     return settings.unexposed() if network.mode == "heads" else settings
 
@@ -159,14 +170,14 @@ def _saved(model: Checkpoint, plan: Plan, in_experiment: bool) -> Checkpoint:
     return model
 
 
-def _record(plan: Plan, ready: Ready, network: TrainedNetwork, source: Source) -> TrainingRecord:
+def _record(plan: Plan, ready: Ready, network: TrainedNetwork, items: Listed) -> TrainingRecord:
     omitted = FinetuneSettings.names_with(Trait.UNRECORDED)
     samples = ready.table.training_samples
     earlier = ready.model.training
     settings = plan.recorded_settings | {"mode": network.mode}
     return TrainingRecord(
-        data=source.name,
-        data_set=source.builtin,
+        data=items.name,
+        data_set=items.data_set,
         images=len(samples),
         fingerprint=fingerprint_of(samples),
         repulsion={name: len(rows) for name, rows in ready.table.repulsion.items()},

@@ -7,8 +7,10 @@ from pydantic import InstanceOf, JsonValue
 from rlle.checkpoints.head_settings import HeadSettings, head_settings_for
 from rlle.core.kinds import Kind
 from rlle.core.prediction import check_novelty
+from rlle.data.groups import groups_where_named
 from rlle.data.repulsion import DEFAULT_REPULSION
 from rlle.errors import InputError
+from rlle.finetuning.grouping import given_groups
 from rlle.finetuning.task import Task
 from rlle.runtime.device import Compute
 from rlle.settings import (
@@ -75,6 +77,10 @@ class Plan(TrainingSettings):
     """The training images calibrate out of fold, in place of a holdout."""
     groups: str
     """The column or the pattern; empty to find near-copies by their features."""
+    named_groups: dict[str, bytes] | None
+    """The groups that it gives, by the images' paths."""
+    guards_data: bool
+    """Strays are set aside, and long pictures are squashed. An experiment keeps to its paper's protocol instead."""
     novelty: Novelty
     repulsion_images: int
     backbone_epochs: int
@@ -116,10 +122,14 @@ def make_plan(settings: FinetuneSettings, task: Task, compute: Compute) -> Plan:
     augment = choose_augmentation(settings, task, mode)
     scoring = compute.in_float32() if task.kind is Kind.KEPT else compute
     repulsion_images = settings.repulsion_images or _repulsion_images(settings, mode, len(task.items.training))
-    data = settings.data or (DEFAULT_DATA,)
+    past = task.past.model.training if task.past else None
+    groups = settings.groups or (past.groups if past else "")
+    data = settings.data or (tuple(past.sources) if past and settings.model else (DEFAULT_DATA,))
     decided = {
-        "model": str(task.continued) if task.continued else None,
+        "model": str(task.continued) if task.continued else settings.model,
         "data": data[0] if len(data) == 1 else data,
+        "val": task.items.calibration_name or None,
+        "groups": groups or None,
         "novelty": novelty,
         "unlabelled": not task.classes,
         "method": method,
@@ -152,7 +162,9 @@ def make_plan(settings: FinetuneSettings, task: Task, compute: Compute) -> Plan:
         head_settings=head_settings,
         holdout=holdout_range(head_settings.holdout),
         out_of_fold=mode == "heads" and _can_cross_fit(settings, task, head_settings, keeps_heads=keeps_heads),
-        groups=settings.groups or "",
+        groups=groups,
+        named_groups=_named_groups(settings, task, groups),
+        guards_data=not task.in_experiment,
         novelty=novelty,
         repulsion_images=repulsion_images,
         backbone_epochs=backbone_epochs,
@@ -205,6 +217,15 @@ def holdout_range(share: float) -> tuple[float, float]:
     return share, _LARGEST_HOLDOUT if share == USUAL_HOLDOUT else share
 
 
+def _named_groups(settings: FinetuneSettings, task: Task, rule: str) -> dict[str, bytes] | None:
+    """A rule that the model brings need not fit the new images, and its own keep their groups anyway."""
+    items = [*task.items.training, *task.items.calibration]
+    if settings.groups:
+        return given_groups(items, settings.groups, task.items.name)
+    named = zip(items, groups_where_named(items, rule), strict=True)
+    return {item.path: group for item, group in named if group} or None
+
+
 def _epochs(settings: FinetuneSettings, task: Task, mode: Mode) -> int | None:
     if settings.epochs or mode != "branch":
         return settings.epochs or BACKBONE_EPOCHS.get(mode)
@@ -235,20 +256,20 @@ def _novelty(settings: FinetuneSettings, task: Task, heads: int) -> Novelty:
     novelty: Novelty
     if settings.novelty:
         novelty = settings.novelty
-    elif task.kind is Kind.ONE_CLASS or task.earlier.sees_patches:
+    elif task.kind is Kind.ONE_CLASS or task.earlier.sees_patches or (task.past and task.past.model.sees_patches):
         novelty = "local"
     elif task.is_trained:
         novelty = "trained"
     else:
-        novelty = "guided" if settings.unknown else "fused"
+        novelty = "guided" if task.items.examples else "fused"
     check_novelty(novelty, settings.members * heads, task.kind)
-    if novelty == "guided" and not settings.unknown:
+    if novelty == "guided" and not task.items.examples:
         raise InputError("--novelty guided needs examples of unknowns. Give some with --unknown.")
     return novelty
 
 
 def _can_cross_fit(settings: FinetuneSettings, task: Task, heads: HeadSettings, *, keeps_heads: bool) -> bool:
-    if settings.holdout or settings.val or heads.method == "sub-ensemble":
+    if settings.holdout or heads.method == "sub-ensemble":
         return False
     earlier = task.earlier
     # A backbone that trained at all, or heads that trained on unlisted images, need the earlier run's split.

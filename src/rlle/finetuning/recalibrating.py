@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 
 from rlle.checkpoints.checkpoint import Checkpoint
 from rlle.checkpoints.metadata import Step
-from rlle.checkpoints.table import CALIBRATES, TRAINS, AddedBy, ImageTable, Role, Row
+from rlle.checkpoints.table import TRAINS, AddedBy, ImageTable, Role, Row
+from rlle.checkpoints.whereabouts import remember_images
 from rlle.data.names import canonical
 from rlle.finetuning.calibration import Calibrated, calibrated_on
-from rlle.finetuning.rows import features_of, labels_of, rows_for, strangeness_of_rows
+from rlle.finetuning.roles import without_strays
+from rlle.finetuning.rows import features_of, rows_for, strangeness_of_rows
 from rlle.inference.features import Features
 from rlle.runtime.events import log
 
@@ -22,7 +24,7 @@ class CalibrationSet:
 
     @property
     def rows(self) -> list[Row]:
-        return self.table.having(*CALIBRATES)
+        return [row for row in self.table if row.sets_threshold]
 
 
 def offer_images(model: Checkpoint, images: Features, groups: Mapping[bytes, bytes], source: str) -> CalibrationSet:
@@ -46,20 +48,23 @@ def offer_images(model: Checkpoint, images: Features, groups: Mapping[bytes, byt
     for reason, count in refused.items():
         log.warning("Leaving out %d images of %s, which %s.", count, source, reason)
     labelled = any(item.label is not None for item in images.items)
-    return CalibrationSet(before.without_calibration().put(rows), labelled, source)
+    rows = without_strays(rows, (), trusted=before.having(*TRAINS))
+    relieved = before.without_calibration() if labelled else before.without_threshold()
+    return CalibrationSet(relieved.put(rows), labelled, source)
 
 
 def recalibrate(model: Checkpoint, chosen: CalibrationSet, precision: str) -> Calibrated:
     rows = chosen.rows
     features = features_of(rows, model.classifier.heads.features)
     prediction = replace(model, calibration=None).predict(features, strangeness_of_rows(rows))
-    labels = labels_of(rows, model.classifier.classes) if chosen.labelled else None
     step = Step(command="calibrate", parent=model.id, added={"calibration": len(rows)})
     model = replace(model, calibration_precision=precision, calibration_data=chosen.source).with_step(step)
     # A table that listed only these images would say that the model trained on none.
-    if model.stored_table:
-        model = model.with_table(chosen.table)
-    return calibrated_on(model, prediction, labels, [row.group for row in rows])
+    if model.stored_table and model.training:
+        record = model.training.model_copy(update={"strays": len(chosen.table.having(Role.STRAY))})
+        model = replace(model, training=record).with_table(chosen.table)
+        remember_images(chosen.table)
+    return calibrated_on(model, prediction, rows, chosen.table, with_labels=chosen.labelled)
 
 
 def _merged(old: Row, new: Row, classes: set[str]) -> Row:
@@ -72,6 +77,7 @@ def _merged(old: Row, new: Row, classes: set[str]) -> Row:
         label=old.label if keeps_label else new.label,
         path=old.path or new.path,
         repels=(),
+        labels_only=False,
+        item=new.item,
         features=new.features,
-        strangeness=new.strangeness,
     )

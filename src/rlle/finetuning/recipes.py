@@ -32,12 +32,12 @@ def merge_settings(recipe: PathLike | None, options: Mapping[str, Any]) -> Finet
         values.pop(key, None)
     settings = FinetuneSettings.checked(values | given)
 
-    if settings.backbone and settings.model:
-        raise InputError("Give --backbone to start a model or --model to continue one, not both.")
+    if settings.train and settings.backbone and not settings.model:
+        raise InputError("--train says where the images of --model are now. For training images, use --data.")
     if settings.mode == "scratch" and (not settings.backbone or settings.weights):
         raise InputError(
             f"--mode scratch starts from random weights: name a --backbone ({', '.join(NETWORKS)}), and give no "
-            "--model or --weights."
+            "--weights."
         )
     scratch_only = {name for name, option in settings.options().items() if option.modes == ("scratch",)}
     needless = scratch_only & settings.changed

@@ -57,6 +57,12 @@ def labels_of(rows: Sequence[Row], classes: Sequence[str]) -> Tensor | None:
     return torch.tensor(labels) if labels and len(labels) == len(rows) else None
 
 
+def group_numbers(rows: Sequence[Row]) -> Tensor:
+    """Number the rows' groups in the order in which they first come, [rows]."""
+    numbers: dict[bytes, int] = {}
+    return torch.tensor([numbers.setdefault(row.group, len(numbers)) for row in rows])
+
+
 def strata_of(rows: Sequence[Row], classes: Sequence[str]) -> list[int]:
     """Return what a split spreads evenly: the class numbers, or else one number for all."""
     labels = labels_of(rows, classes)

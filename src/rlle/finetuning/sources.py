@@ -1,11 +1,12 @@
 """The sources of a run of `finetune`, and their images in a fixed order."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 from rlle.data.items import Item
-from rlle.data.labels import class_counts
+from rlle.data.kept import without_doubtful
+from rlle.data.labels import apart_from_examples, class_counts
 from rlle.data.listing import listed
 from rlle.data.repulsion import Sampler
 from rlle.data.sources.base import Source
@@ -16,24 +17,48 @@ from rlle.errors import InputError
 class Listed:
     training: list[Item]
     calibration: list[Item]
+    """If there are none, the training images calibrate, held out or out of fold."""
+    examples: list[Item] = field(default_factory=list)
+    """Of unknowns."""
+    name: str = ""
+    calibration_name: str = ""
+    data_set: str | None = None
+    """The training images' name, if they are built in."""
+    exact: bool = False
+    """The user vouches for the training images and their labels as they are."""
 
 
 @dataclass(frozen=True)
 class TrainingSources:
-    training: Source
+    training: Source | None
+    """None takes the images of the model that the run starts from."""
     calibration: Source | None
-    """None calibrates on the training images, held out or out of fold."""
     repulsion: Sequence[Callable[[], Sampler]]
     """Calling one downloads what it needs."""
     unknown: Source | None = None
 
-    def listed(self, *, unlabelled: bool) -> Listed:
-        training = listed(in_fixed_order(self.training), labelled=not unlabelled)
-        if not training:
-            raise InputError(f"No images in {self.training.name}.")
-        if self.calibration is None:
-            return Listed(training, [])
-        return Listed(training, listed(in_fixed_order(self.calibration), class_counts(training)))
+    def listed(self, known: Collection[str], *, unlabelled: bool) -> Listed:
+        """`known` holds the classes of the network that the run starts from."""
+        items = Listed([], [])
+        source = self.training
+        if source:
+            found = listed(in_fixed_order(source), known, labelled=not unlabelled, with_examples=True)
+            training, examples = apart_from_examples(found)
+            if not training:
+                raise InputError(f"{source.name} has no images{' of any class' * bool(examples)}. Name others.")
+            exact = any(part.exact for part in source.parts)
+            items = Listed(training, [], examples, source.name, data_set=source.builtin, exact=exact)
+        if self.unknown:
+            items = replace(items, examples=[*items.examples, *listed_examples(self.unknown)])
+        if self.calibration:
+            calibration = listed(in_fixed_order(self.calibration), class_counts(items.training) or known)
+            items = replace(items, calibration=calibration, calibration_name=self.calibration.name)
+        return items
+
+
+def listed_examples(source: Source) -> list[Item]:
+    """List the images of `--unknown`."""
+    return without_doubtful(listed(in_fixed_order(source), labelled=False), source.name)
 
 
 def in_fixed_order(source: Source) -> Source:
@@ -41,7 +66,7 @@ def in_fixed_order(source: Source) -> Source:
 
     def ordered(part: Source) -> Iterator[Item]:
         items = list(part)
-        if part.report and part.report.is_label_table:
+        if any(each.is_label_table for each in part.opened):
             items.sort(key=lambda item: (item.path.split(os.sep), item.label or ""))  # noqa: PTH206
         return iter(items)
 

@@ -1,6 +1,7 @@
 """What the user brought to `finetune`: images, a network to start from, and so a kind of model."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,13 +12,16 @@ from torch import Tensor
 
 from rlle.checkpoints.checkpoint import Checkpoint
 from rlle.checkpoints.storage import load_checkpoint
+from rlle.checkpoints.table import Row
 from rlle.core.heads import heads_from
 from rlle.core.kinds import Kind
+from rlle.data.class_lists import read_class_list
 from rlle.data.images.pixels import Decoding
 from rlle.data.items import Item
 from rlle.data.labels import class_counts, training_classes
 from rlle.data.names import canonical
 from rlle.errors import InputError, UnreadableImageError
+from rlle.finetuning.continuing import Past, take_over
 from rlle.finetuning.one_class import with_one_class
 from rlle.finetuning.own_classes import knows_classes, with_named_outputs
 from rlle.finetuning.own_network import OwnHead, warn_of_numbered_outputs
@@ -47,6 +51,13 @@ class Task:
     """The network's classifier, if it was trained on these classes, or by the user."""
     is_trained: bool = False
     """The network was trained on these classes before rlle met it."""
+    past: Past | None = None
+    """The model whose images and lessons the run takes over. With `--backbone`, `earlier` is another network."""
+    in_experiment: bool = False
+
+    @property
+    def lost(self) -> Mapping[Item, Row]:
+        return self.past.lost if self.past else {}
 
     @property
     def continued(self) -> Path | None:
@@ -63,14 +74,33 @@ class Task:
         return set(map(canonical, self.earlier.classifier.classes)) >= set(self.classes)
 
 
-def load_task(settings: FinetuneSettings, sources: TrainingSources) -> Task:
-    name = sources.training.name
-    items = with_one_class(sources.listed(unlabelled=settings.unlabelled), settings, name)
-    classes = _classes(settings, items.training, name)
+def load_task(settings: FinetuneSettings, sources: TrainingSources, workers: int) -> Task:
+    path = model_path(settings.model)
+    model = load_checkpoint(path) if settings.model or not settings.backbone else None
+    items = sources.listed(_known_classes(settings, model), unlabelled=settings.unlabelled)
+    if items.training:
+        items = with_one_class(items, settings, model)
+    past = None
+    if model and model.training and _takes_over(model, items, settings):
+        items, past = take_over(items, model, path, settings, workers)
+    classes = _classes(settings, items.training, items.name)
     _check_flags(settings, len(classes))
-    if settings.backbone:
-        return _with_backbone(settings, items, classes)
-    return _with_checkpoint(settings, items, classes, name)
+    if model is None or settings.backbone:
+        return replace(_with_backbone(settings, items, classes), past=past)
+    return replace(_with_checkpoint(settings, model, items, classes), past=past)
+
+
+def _known_classes(settings: FinetuneSettings, model: Checkpoint | None) -> list[str]:
+    """Return the network's classes, which are never slips. A class list is parsed later, so its words must do."""
+    if settings.classes:
+        return re.findall(r"\w+", read_class_list(Path(settings.classes)))
+    return list(model.classifier.classes) if model else []
+
+
+def _takes_over(model: Checkpoint, items: Listed, settings: FinetuneSettings) -> bool:
+    """A bare `rlle finetune` tries the digits, and leaves the user's own model alone."""
+    assert model.training is not None
+    return bool(settings.data or settings.model) or model.training.data_set == items.data_set
 
 
 def _classes(settings: FinetuneSettings, images: list[Item], source: str) -> tuple[str, ...]:
@@ -144,9 +174,8 @@ def _with_layer(headless: HeadlessBackbone, layer: tuple[Tensor, Tensor] | None)
     return headless.with_heads(heads_from(weight[None], bias[None]), headless.classes if layer else [])
 
 
-def _with_checkpoint(settings: FinetuneSettings, items: Listed, classes: tuple[str, ...], source: str) -> Task:
+def _with_checkpoint(settings: FinetuneSettings, earlier: Checkpoint, items: Listed, classes: tuple[str, ...]) -> Task:
     path = model_path(settings.model)
-    earlier = load_checkpoint(path)
     if len(members_of(earlier.classifier)) > 1:
         raise InputError(f"{path} is a deep ensemble, which can't be continued. Start a new one with --backbone.")
     if earlier.classifier.origin.architecture.branch:  # A new one starts from the network, which never changed.
@@ -158,8 +187,8 @@ def _with_checkpoint(settings: FinetuneSettings, items: Listed, classes: tuple[s
             raise InputError(f"{path} no longer keeps a pretrained layer, so it needs labels. Leave out --unlabelled.")
         if not classes and classifier.heads.count > 1:
             raise InputError(
-                f"{source} has no classes, and {path} no longer keeps a pretrained layer to take them from. Put each "
-                f"class in its own subfolder. For a new model of one class, add --backbone {DEFAULT_BACKBONE}."
+                f"{items.name} has no classes, and {path} no longer keeps a pretrained layer to take them from. "
+                f"Put each class in its own subfolder. For a new model of one class, add --backbone {DEFAULT_BACKBONE}."
             )
         is_trained = not classes or earlier.novelty == "trained"
         return Task(items, classes, _kind(settings, classes, is_trained=False), earlier, None, is_trained)

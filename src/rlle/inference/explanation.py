@@ -68,20 +68,20 @@ def novelty_parts(checkpoint: Checkpoint, prediction: Prediction) -> list[list[P
         contributions = evidence
         usual = calibration.scores["novelty"][:, None] if calibration else None
     else:
-        assert calibration and calibration.scaling and prediction.evidence is not None
-        evidence = prediction.evidence
-        sums = fusion.contributions(evidence, calibration.scaling)  # [images, sums, parts]
+        assert calibration and calibration.scales and calibration.evidence and prediction.evidence
+        standard = calibration.scales.standardised(prediction.evidence)
+        reference = calibration.scales.standardised(calibration.evidence)
+        sums = fusion.contributions(standard)  # [images, sums, parts]
         contributions = sums[torch.arange(len(sums)), sums.sum(2).argmax(1)]
-        names = names_of(evidence)
-        usual = calibration.evidence
+        names = names_of(standard.parts)
+        evidence = standard.parts
+        usual = reference.parts
         if fusion.sees_patches:
-            assert prediction.patches and calibration.patches and calibration.scaling.patches and usual is not None
-            scores = calibration.scaling.patches.scores(prediction.patches)
+            assert standard.patches and reference.patches
             names.append("patches")
-            contributions = torch.column_stack([contributions, prediction.patches.contribution(scores)])
-            evidence = torch.column_stack([evidence, scores])
-            usual = torch.column_stack([usual, calibration.scaling.patches.scores(calibration.patches)])
-
+            contributions = torch.column_stack([contributions, standard.patches.contribution()])
+            evidence = torch.column_stack([evidence, standard.patches.strangeness])
+            usual = torch.column_stack([usual, reference.patches.strangeness])
     shares = None
     if usual is not None:
         ranked = usual.T.contiguous().sort().values
@@ -111,9 +111,10 @@ def heat_of(
     """
     if not checkpoint.sees_patches:
         return [None] * len(sizes)
-    scaling = checkpoint.calibration.scaling if checkpoint.calibration else None
-    assert distances is not None and prediction.patches and scaling and scaling.patches
-    maps = bank_heat_maps(distances, prediction.patches.sections, scaling.patches)
+    scales = checkpoint.calibration.scales if checkpoint.calibration else None
+    evidence = prediction.evidence
+    assert distances is not None and evidence and evidence.patches and scales and scales.patches
+    maps = bank_heat_maps(distances, evidence.patches.sections, scales.patches.at(evidence.clusters))
     preprocessing = checkpoint.classifier.preprocessing
     return [over_picture(heat, preprocessing, size).numpy() for heat, size in zip(maps, sizes, strict=True)]
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import affine_grid, grid_sample
 
 from rlle.core.patch_bank import nearest_distances, patch_vectors
-from rlle.core.patch_novelty import PatchScale
+from rlle.core.scaling import Scaling
 from rlle.data.images.preprocessing import Preprocessing
 from rlle.models.ensemble import Classifier, Normalise
 from rlle.models.graft import example_images
@@ -29,17 +29,17 @@ _HOT_SCORE = 3.0
 _MOST_CELLS = 128
 
 
-def bank_heat_maps(distances: Tensor, sections: Tensor, scale: PatchScale) -> list[Tensor]:
+def bank_heat_maps(distances: Tensor, sections: Tensor, usual: Scaling) -> list[Tensor]:
     """Return [rows, columns] from 0 to 1 for each image.
 
     Args:
         distances: To a bank, [images, rows, columns, sections].
         sections: That of each image's predicted class, [images].
-        scale: What is usual among the calibration images.
+        usual: The strangeness of the calibration images of each image's kind.
     """
     return [
-        _heat(own[:, :, section], usual + _COLD_SCORE * scale.deviation, usual + _HOT_SCORE * scale.deviation)
-        for own, section, usual in zip(distances, sections, scale.mean_of(sections), strict=True)
+        _heat(own[:, :, section], mean + _COLD_SCORE * deviation, mean + _HOT_SCORE * deviation)
+        for own, section, mean, deviation in zip(distances, sections, usual.mean, usual.deviation, strict=True)
     ]
 
 

@@ -5,7 +5,7 @@ import os
 
 from rlle.checkpoints.checkpoint import Checkpoint
 from rlle.checkpoints.table import CALIBRATES
-from rlle.core.calibration import images_for_coverage, images_for_false_alarm
+from rlle.core.calibration import images_for_coverage, images_for_false_alarm, least_false_alarm
 from rlle.core.verdicts import Thresholds, find_thresholds
 from rlle.errors import InputError, listing
 from rlle.runtime.events import log
@@ -17,8 +17,12 @@ _MOST_IMAGES_PER_GROUP = 2
 def short_of_false_alarm(images: int, false_alarm: float, holder: str = "the model") -> str | None:
     """Return the explanation if there are too few calibration images for any image to be unknown."""
     needed = images_for_false_alarm(false_alarm)
-    lack = f"a false-alarm rate of {false_alarm:g} takes {needed} calibration images, and {holder} has {images}."
-    return f"{lack} Run `rlle calibrate` with more, or raise --false-alarm." if images < needed else None
+    if images >= needed:
+        return None
+    return (
+        f"a false-alarm rate of {false_alarm:g} takes {needed} calibration images, and {holder} has {images}. Add "
+        f"images, or use --false-alarm {least_false_alarm(images):g} or more."
+    )
 
 
 def _short_of_coverage(images: int, coverage: float) -> str | None:
@@ -45,15 +49,19 @@ def is_training_source(checkpoint: Checkpoint, source: str) -> bool:
 
 def thresholds_of(checkpoint: Checkpoint, targets: Targets) -> Thresholds | None:
     """Return None for a model without a calibration. A target that can't be met at all is an error."""
-    if checkpoint.calibration is not None:
-        return find_thresholds(checkpoint.calibration, len(checkpoint.classifier.classes), targets)
+    calibration = checkpoint.calibration
+    if calibration is not None:
+        lack = short_of_false_alarm(len(calibration), targets.false_alarm)
+        if lack:  # Else every image would pass.
+            raise InputError(f"This model can't give verdicts: {lack}")
+        return find_thresholds(calibration, len(checkpoint.classifier.classes), targets)
     if targets.max_error or targets.per_class:
         raise InputError("--max-error and --per-class need a calibrated model. Run `rlle calibrate` on it first.")
     return None
 
 
 def warn_of_precision(checkpoint: Checkpoint, precision: str) -> None:
-    """The floating-point formats agree closely enough to share a calibration. int8 needs its own."""
+    """`auto` follows the calibration, so this is for a precision that the user named. int8 needs its own."""
     calibrated_in = checkpoint.calibration_precision
     if checkpoint.calibration is None or (calibrated_in == "int8") == (precision == "int8"):
         return
@@ -64,6 +72,15 @@ def warn_of_precision(checkpoint: Checkpoint, precision: str) -> None:
         precision,
         remedy,
     )
+
+
+def warn_of_new_model(checkpoint: Checkpoint, targets: Targets) -> None:
+    """Like `warn_of_limits`, for a model that was just saved. One with too few images may still be taught more."""
+    lack = short_of_false_alarm(len(checkpoint.calibration or ()), targets.false_alarm)
+    if lack:
+        log.warning("`rlle score` will refuse this model as it is: %s", lack)
+    else:
+        warn_of_limits(checkpoint, targets)
 
 
 def warn_of_limits(checkpoint: Checkpoint, targets: Targets) -> None:
@@ -80,11 +97,10 @@ def warn_of_limits(checkpoint: Checkpoint, targets: Targets) -> None:
         )
         return
     calibration, limits = thresholds.calibration, thresholds.nonconformity
-    if lack := short_of_false_alarm(len(calibration), targets.false_alarm):
-        log.warning("No image can be unknown: %s", lack)
+    labelled = len(calibration.labelled.nonconformity) if calibration.labelled else 0
     if not checkpoint.kind.tells_classes_apart:
         return
-    if limits is not None and (lack := _short_of_coverage(len(calibration), targets.coverage)):
+    if limits is not None and (lack := _short_of_coverage(labelled, targets.coverage)):
         log.warning("Every label set holds every class: %s", lack)
     elif limits is not None and limits.isinf().any():
         log.warning(
@@ -103,9 +119,9 @@ def warn_of_limits(checkpoint: Checkpoint, targets: Targets) -> None:
         )
     elif targets.max_error and checkpoint.table:
         groups = len(checkpoint.table.groups_of(*CALIBRATES))
-        if len(calibration) > _MOST_IMAGES_PER_GROUP * groups:
+        if labelled > _MOST_IMAGES_PER_GROUP * groups:
             log.warning(
                 "--max-error is less certain than stated: the %d calibration images come in only %d groups.",
-                len(calibration),
+                labelled,
                 groups,
             )

@@ -4,6 +4,7 @@ from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
 from typing import Self, Unpack
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from rlle.checkpoints.checkpoint import Checkpoint
+from rlle.checkpoints.metadata import Metadata, read_metadata
 from rlle.checkpoints.storage import load_checkpoint
 from rlle.core.baselines.scores import OodScore
 from rlle.core.kinds import Kind
@@ -19,6 +21,7 @@ from rlle.core.prediction import Prediction
 from rlle.core.verdicts import Decisions, Thresholds
 from rlle.data.items import ImageLike, Item, item_of
 from rlle.data.labels import label_tensor
+from rlle.data.pages import pages_of
 from rlle.data.reading import Images
 from rlle.errors import InputError
 from rlle.inference.encoder import PatchTap
@@ -34,6 +37,7 @@ from rlle.settings.fields import Settings
 from rlle.settings.keywords import ScorerOptions
 
 OWN_SCORES = ("novelty", "epistemic", "total")
+_WORST_FIRST = (None, "unknown", "ambiguous", "ok")
 
 
 @dataclass(frozen=True)
@@ -104,11 +108,10 @@ class Scorer:
         return scorer
 
     def _load(self, settings: ScorerSettings) -> None:
-        self.settings, self.path, self.compute = settings, model_path(settings.model), choose_compute(settings)
+        self.settings = settings
+        self.path = model_path(settings.model)
+        self.compute = choose_compute(settings, calibrated_in=_calibrated_in(read_metadata(self.path)))
         self.checkpoint = load_model(self.path, settings)
-        # Unless it was calibrated in another precision. One that is not calibrated counts as float32.
-        if self.checkpoint.kind is Kind.KEPT and self.checkpoint.calibration_precision == "fp32":
-            self.compute = self.compute.in_float32()
         # The heads stay on the CPU, so that they work on one batch while a GPU runs the next.
         self.extractor = Extractor(self.checkpoint.classifier, self.compute, PatchTap.of(self.checkpoint))
 
@@ -119,7 +122,7 @@ class Scorer:
     def score(self, images: Iterable[ImageLike]) -> list[Score]:
         """Return one row for each image, in order.
 
-        An image that can't be read gets a row with an `error`.
+        An image that can't be read gets a row with an `error`. A TIFF of several pages gets the row of its worst page.
 
         Args:
             images: Each is a path, the bytes of a file, a PIL image, or a uint8 RGB array [height, width, 3]. Any other
@@ -128,8 +131,9 @@ class Scorer:
         is_one_array = isinstance(images, np.ndarray) and images.dtype.kind not in "OU" and images.ndim != 4
         if is_one_array or isinstance(images, str | bytes | bytearray | memoryview) or not isinstance(images, Iterable):
             raise InputError(f"Scorer.score takes a list of images, not one {type(images).__name__}. Pass [image].")
-        items = [item_of(image, f"#{position}") for position, image in enumerate(images)]
-        return [row for rows in self.stream(items) for row in rows]
+        files = [pages_of(item_of(image, f"#{position}")) for position, image in enumerate(images)]
+        rows = iter([row for batch in self.stream(list(chain(*files))) for row in batch])
+        return [min(islice(rows, len(pages)), key=lambda row: _WORST_FIRST.index(row.verdict)) for pages in files]
 
     def stream(self, items: Iterable[Item], *, live: bool = False) -> Generator[list[Score], None, None]:
         """Yield the rows of each batch as it is done. With `live`, the items arrive over time."""
@@ -221,6 +225,13 @@ class Scorer:
     @cached_property
     def _trained_on(self) -> set[bytes] | None:
         return self.checkpoint.table.trained_on if self.checkpoint.table else None
+
+
+def _calibrated_in(metadata: Metadata) -> str | None:
+    """Half precision would change a few labels of a network that keeps its predictions, calibrated or not."""
+    if metadata.calibration:
+        return metadata.calibration.precision
+    return "fp32" if metadata.kind is Kind.KEPT else None
 
 
 def load_model(path: Path, settings: ModelSettings) -> Checkpoint:

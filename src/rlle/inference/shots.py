@@ -20,12 +20,12 @@ _MOST_CANDIDATES = 2000
 _SIDE = 16
 
 
-def groups_of_shots(images: Features, novelty: Tensor, count: int, scorer: Scorer) -> list[str | int]:
+def groups_of_shots(images: Features, worth: Tensor, count: int, scorer: Scorer) -> list[str | int]:
     """Return each image's group: its name under the model's rule, or else a number that other shots of it share.
 
     Args:
         images: The pool.
-        novelty: What the pool will be ranked by, [images].
+        worth: What the pool will be ranked by, [images].
         count: How many images will be picked.
         scorer: The model.
     """
@@ -33,7 +33,7 @@ def groups_of_shots(images: Features, novelty: Tensor, count: int, scorer: Score
     named = groups_where_named(images.items, record.groups if record else "")
     groups: list[str | int] = [group.hex() if group else row for row, group in enumerate(named)]
     wanted = min(max(_CANDIDATES_PER_PICK * count, _FEWEST_CANDIDATES), _MOST_CANDIDATES)
-    ranked = novelty.argsort(descending=True, stable=True).tolist()
+    ranked = worth.argsort(descending=True, stable=True).tolist()
     rows = [row for row in ranked if isinstance(groups[row], int)][:wanted]
     if not rows:
         return groups

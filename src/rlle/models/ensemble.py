@@ -66,6 +66,9 @@ class Classifier(Ensemble):
         origin: The backbone's architecture and weights, from which a checkpoint rebuilds it.
     """
 
+    keeps_layer = False
+    """Set by `rlle.load` where labels come from the network's own last layer, so that `rlle.save` keeps that."""
+
     def __init__(
         self, backbone: nn.Module, heads: Heads, *, classes: Sequence[str], preprocessing: Preprocessing, origin: Origin
     ) -> None:

@@ -15,7 +15,7 @@ from rlle.data.items import Item
 from rlle.data.labels import without_labels
 from rlle.data.names import canonical
 from rlle.errors import InputError, listing
-from rlle.inference.limits import is_training_source, short_of_false_alarm, thresholds_of
+from rlle.inference.limits import is_training_source, thresholds_of
 from rlle.inference.scorer import ScoredImages, Scorer
 from rlle.reports import schema
 from rlle.reports.documents import describe_unreadable, header
@@ -75,7 +75,6 @@ class EarlierModel:
             thresholds_of(self._scorer.checkpoint, settings)
         except InputError as error:
             raise InputError(f"Can't compare with --against {settings.against}: {error}") from error
-        self._false_alarm = settings.false_alarm
 
     def compare(self, known: ScoredImages, ood: Mapping[str, ScoredImages], classes: Sequence[str]) -> Comparison:
         """Score the same images, and measure the differences.
@@ -145,11 +144,8 @@ class EarlierModel:
 
     def _limits(self) -> list[str]:
         path = self._scorer.path
-        calibration = self._scorer.checkpoint.calibration
-        if calibration is None:
-            return [f"{path} is not calibrated, so there are no verdicts to compare with."]
-        lack = short_of_false_alarm(len(calibration), self._false_alarm, holder=str(path))
-        return [f"The earlier model calls no image unknown: {lack}"] if lack else []
+        is_calibrated = self._scorer.checkpoint.calibration is not None
+        return [] if is_calibrated else [f"{path} is not calibrated, so there are no verdicts to compare with."]
 
     def _lacking_classes(self, test: _Pair, is_shared: Tensor) -> list[str]:
         labels = [item.label for item, shared in zip(test.items, is_shared, strict=True) if item.label and not shared]

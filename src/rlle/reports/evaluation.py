@@ -11,7 +11,7 @@ from torch import Tensor
 from rlle.core import metrics
 from rlle.core.calibration import images_for_coverage, temper
 from rlle.core.intervals import auroc_interval, bootstrap, mean_interval, share_interval
-from rlle.core.verdicts import Decisions, Verdict, find_thresholds
+from rlle.core.verdicts import Decisions, Verdict, find_thresholds, label_sets_of
 from rlle.data.corruptions import SEVERITIES
 from rlle.finetuning.calibration import Calibrated
 from rlle.inference.scorer import OWN_SCORES, ScoredImages
@@ -53,25 +53,28 @@ def classification_section(raw: Tensor, tempered: Tensor, labels: Tensor | None)
 
 def calibration_section(result: Calibrated, targets: Targets, trained_on: int | None = 0) -> schema.CalibrationSection:
     """Also warn of the classes that the calibration serves badly."""
-    calibration, classes = result.calibration, result.checkpoint.classifier.classes
-    alarms, limits = (
-        calibration.alarms(targets.false_alarm),
-        find_thresholds(calibration, len(classes), targets).nonconformity,
-    )
-    ok, ok_error = calibration.are_ok(targets.false_alarm, limits), None
-    if result.labels is None:
-        ok &= temper(result.raw, calibration.temperature).amax(1) >= calibration.least_log_confidence
-    can_be_wrong = result.checkpoint.kind.tells_classes_apart
-    labels = result.labels if can_be_wrong else None
-    outcomes = calibration.outcomes if can_be_wrong else None
-    if outcomes and limits is not None and calibration.nonconformity is not None:
-        correct = calibration.predicted == outcomes.labels
-        ok_error, covered = _share(~correct[ok]), correct | (calibration.nonconformity <= limits[outcomes.labels])
-        warnings = hardly_learnt(outcomes.labels, calibration.predicted, classes)
-        warnings += class_warnings(outcomes.labels, alarms, covered, classes, targets, _CALIBRATION_SLACK)
-        for warning in warnings:
+    calibration = result.calibration
+    model = result.checkpoint
+    classes = model.classifier.classes
+    limits = find_thresholds(calibration, len(classes), targets).nonconformity
+    labels = result.labels if model.kind.tells_classes_apart else None
+    outcomes = calibration.outcomes
+    ok_error = None
+    if labels is not None and outcomes and calibration.labelled and limits is not None:
+        ok = calibration.are_ok(targets.false_alarm, limits)
+        ok_error = _share(~outcomes.are_right[ok])
+        covered = outcomes.are_right | (calibration.labelled.nonconformity <= limits[labels])
+        alarms = calibration.labelled_p_values <= targets.false_alarm
+        warnings = hardly_learnt(labels, outcomes.classes[:, 0], classes)
+        for warning in warnings + class_warnings(labels, alarms, covered, classes, targets, _CALIBRATION_SLACK):
             log.warning("%s", warning)
-        _warn_if_few_are_ok(ok, result.checkpoint.classifier.preprocessing.framing, targets)
+        _warn_if_few_are_ok(ok, model.classifier.preprocessing.framing, targets)
+    else:
+        ok = calibration.p_values(calibration.scores["novelty"]) > targets.false_alarm
+        if result.labels is None:
+            log_probs = temper(result.raw, calibration.temperature)
+            ok &= log_probs.amax(1) >= calibration.least_log_confidence
+            ok &= True if limits is None else label_sets_of(log_probs, limits).sum(1) == 1
     return {
         **classification_section(result.raw, result.tempered, labels),
         "temperature": calibration.temperature,

@@ -33,13 +33,31 @@ class Answer(NamedTuple):
 Answers = Mapping[bytes, Answer]
 
 
-def taught_section(lesson: Lesson) -> schema.Taught:
+def taught_section(old: Checkpoint, lesson: Lesson) -> schema.Taught:
     return {
         "images": len(lesson.rows) - lesson.examples,
         "corrected": lesson.corrected,
         "unknown": lesson.examples,
+        "checked": len(lesson.checked),
+        "forgotten": len(lesson.forgotten),
+        "mistakes": _mistakes(old, lesson),
         "new_classes": lesson.new_classes,
     }
+
+
+def _mistakes(old: Checkpoint, lesson: Lesson) -> int:
+    """Count the lesson's images to which the old model did not give the right verdict and the right label."""
+    rows = [row for row in lesson.rows if not row.corrected and (old.bank is None or row.strangeness is not None)]
+    if not rows or old.calibration is None:
+        return len(lesson.rows)
+    prediction = old.predict(features_of(rows, old.classifier.heads.features), strangeness_of_rows(rows))
+    verdicts = find_thresholds(old.calibration, len(old.classifier.classes), Targets()).decide(prediction).verdicts
+    labels = [canonical(old.classifier.classes[label]) for label in prediction.labels.tolist()]
+    right = sum(
+        verdict == "unknown" if row.role == Role.UNKNOWN else verdict == "ok" and row.label in (None, label)
+        for row, verdict, label in zip(rows, verdicts or (), labels, strict=True)
+    )
+    return len(lesson.rows) - right
 
 
 def comparison_section(old: Checkpoint, taught: Taught) -> schema.Comparisons:
@@ -49,7 +67,7 @@ def comparison_section(old: Checkpoint, taught: Taught) -> schema.Comparisons:
     if taught.fitted:
         new = taught.fitted.calibrated
         rows = taught.fitted.unseen
-        prediction = taught.fitted.prediction.by(new.checkpoint.novelty, new.calibration.scaling)
+        prediction = taught.fitted.prediction.by(new.checkpoint.novelty, new.calibration.scales)
         before = _earlier_answers(old, taught, rows)
         after = _answers(new.checkpoint, [row.digest for row in rows], prediction.labels, prediction.novelty)
     lesson = {row.digest for row in taught.lesson.rows}
@@ -75,7 +93,7 @@ def unchanged_calibration_section(model: Checkpoint, targets: Targets) -> schema
     limits = find_thresholds(calibration, len(model.classifier.classes), targets).nonconformity
     ok = calibration.are_ok(targets.false_alarm, limits)
     if outcomes and limits is not None and model.kind.tells_classes_apart:
-        correct = calibration.predicted == outcomes.labels
+        correct = outcomes.are_right
         accuracy = correct.double().mean().item()
         ok_error = (~correct[ok]).double().mean().item() if ok.any() else None
     return {

@@ -6,7 +6,7 @@ without them.
 
 from collections.abc import Iterable, Mapping
 from types import UnionType
-from typing import Annotated, Any, Literal, NotRequired, TypeAlias, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, NotRequired, Union, get_args, get_origin, get_type_hints
 
 from typing_extensions import TypedDict, is_typeddict
 
@@ -20,8 +20,6 @@ Corruption = Annotated[str, "corruption"]
 Severity = Annotated[str, "severity"]
 SeverityOrClean = Annotated[str, "severity or clean"]
 
-# As typeshed's MaybeNone: a figure that only a model of one class lacks, so that other callers need not check for it.
-NoneForOneClass: TypeAlias = Any
 
 Verdicts = dict[Literal["ok", "ambiguous", "unknown"], float]
 
@@ -106,6 +104,8 @@ class CalibrationSection(Classification):
 
 class CalibrateReport(Header):
     calibration: CalibrationSection
+    strays: list[str]
+    """The paths of the images that this command set aside."""
     unreadable: list[Unreadable]
     seconds: float
 
@@ -113,6 +113,7 @@ class CalibrateReport(Header):
 class FinetuneReport(CalibrateReport):
     training_seconds: dict[str, float]
     share_seen: float | None
+    patch_pixels: list[int] | None
 
 
 class BeforeAndAfter(TypedDict):
@@ -133,6 +134,10 @@ class Taught(TypedDict):
     images: int
     corrected: int
     unknown: int
+    checked: int
+    forgotten: int
+    mistakes: int
+    """How many of the lesson's images the model had wrong before."""
     new_classes: list[str]
 
 
@@ -187,7 +192,7 @@ class Detection(TypedDict):
 
 
 class Comparison(TypedDict):
-    scores: dict[ScoreName, Detection | NoneForOneClass]
+    scores: dict[ScoreName, Detection | None]
 
 
 class ImageSet(TypedDict):
@@ -220,7 +225,7 @@ class OperatingPoints(TypedDict):
 
 
 class Ambiguous(ImageSet):
-    aleatoric_auroc: float | NoneForOneClass
+    aleatoric_auroc: float | None
     ood: dict[OodName, Comparison]
 
 

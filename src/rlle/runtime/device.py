@@ -60,7 +60,7 @@ class Compute:
         return _DTYPES[self.float_precision]
 
     def in_float32(self) -> "Compute":
-        """For a network that keeps its predictions: half precision changes the label of an image near a boundary."""
+        """For a model that half precision's rounding would upset, unless the user named a precision."""
         return replace(self, precision="fp32") if self.precision_is_auto else self
 
     def batch_size_at(self, size: tuple[int, int]) -> int:
@@ -83,7 +83,15 @@ class Compute:
             yield
 
 
-def choose_compute(settings: RuntimeSettings) -> Compute:
+def choose_compute(settings: RuntimeSettings, calibrated_in: str | None = None) -> Compute:
+    """A precision that the user left open follows the one that the model was `calibrated_in`, where the device can."""
+    if settings.precision == "auto" and calibrated_in == "int8":  # Its calibration holds for no other.
+        if settings.device not in ("auto", "cpu"):
+            raise InputError(
+                f"This model was calibrated in int8, which runs on the CPU. For --device {settings.device}, run "
+                "`rlle calibrate --precision fp32` first."
+            )
+        settings = settings.model_copy(update={"precision": "int8"})
     runtime = _choose_runtime(settings)
     device = _choose_device("cpu" if runtime == "openvino" else settings.device)
     if device.type == "cuda" and ranks().count > 1:
@@ -92,7 +100,7 @@ def choose_compute(settings: RuntimeSettings) -> Compute:
     workers = min(_cores() // 4 if device.type == "cpu" else _cores(), _MOST_WORKERS)
     return Compute(
         device=device,
-        precision=_native_precision(device) if settings.precision == "auto" else settings.precision,
+        precision=_auto_precision(device, calibrated_in) if settings.precision == "auto" else settings.precision,
         batch_size=settings.batch_size,
         workers=max(1, max(2, workers) if settings.workers is None else settings.workers),
         runtime=runtime,
@@ -200,6 +208,14 @@ def _device_of_rank(name: str, gpus: int) -> torch.device:
             "Start one for each, or use --device cpu."
         )
     return torch.device("cuda", ranks().local_index)
+
+
+def _auto_precision(device: torch.device, calibrated_in: str | None) -> str:
+    """Of the formats that a calibration was not made in, float32 is the closest to it."""
+    native = _native_precision(device)
+    if calibrated_in in (None, native):
+        return native
+    return "fp16" if calibrated_in == "fp16" and device.type != "cpu" else "fp32"
 
 
 def _native_precision(device: torch.device) -> str:

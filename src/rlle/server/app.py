@@ -15,6 +15,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from rlle import __version__
+from rlle.data.images.formats import TIFF_SIGNATURES
 from rlle.runtime.events import log
 from rlle.runtime.memory import return_freed_memory
 from rlle.server import pages
@@ -26,7 +27,8 @@ from rlle.server.monitoring import Metrics, reason_of
 from rlle.server.reloading import Models
 from rlle.server.schema import MODEL_ID_HEADER, SCORE_REQUEST, SCORE_RESPONSES
 from rlle.server.served import ServedModel
-from rlle.server.uploads import read_images
+from rlle.server.uploads import read_images, with_all_pages
+from rlle.settings import model_path
 from rlle.settings.serving import ServeSettings
 
 TEND_SECONDS = 1.0
@@ -66,7 +68,9 @@ class _Service:
         self._metrics = Metrics()
         self._admission = Admission(settings)
         self._metrics.queue.set_function(lambda: self._admission.images + self._admission.uploads)
-        self._keeper = Keeper(Path(settings.keep), settings.keep_limit, self._metrics) if settings.keep else None
+        self._keeper = None
+        if settings.keep:
+            self._keeper = Keeper(Path(settings.keep), settings.keep_limit, settings.false_alarm, self._metrics)
         self._models = Models(settings, self._metrics)
         self._decoders = Decoders(self._models.current.scorer.compute.workers, settings.max_pixels)
         self._worked_at = time.monotonic()
@@ -109,7 +113,9 @@ class _Service:
     def info(self) -> Response:
         """Describe the model as `rlle info` does, with the server's `limits` and the `drift` of the latest images."""
         keep = self._keeper.describe() if self._keeper else None
-        reload = {"error": self._models.error} if self._settings.reload else None
+        path = model_path(self._settings.model)
+        error = self._models.error and self._models.error.replace(str(path), path.name)  # It names no folder.
+        reload = {"error": error} if self._settings.reload else None
         return _json(self._models.current.describe() | {"keep": keep, "reload": reload})
 
     async def metrics(self) -> Response:
@@ -119,6 +125,8 @@ class _Service:
     async def _rows(self, request: Request, ticket: Ticket) -> Response:
         explain = _wants_explanations(request)
         items = await read_images(request, self._settings, ticket)
+        if any(item.data.startswith(TIFF_SIGNATURES) for item in items):
+            items = await asyncio.to_thread(with_all_pages, items, self._settings.max_queue)
         ticket.take_places(len(items))
         async with self._models.in_use() as model:
             try:
@@ -131,9 +139,12 @@ class _Service:
                 raise _failure(model, error) from None
         if any(row.error is None for row, _ in answers):
             model.health.succeeded()
-        unknown = [item.data for item, (row, _) in zip(items, answers, strict=True) if row.verdict == "unknown"]
-        if self._keeper and unknown:
-            await asyncio.to_thread(self._keeper.keep, unknown)
+        if self._keeper:
+            wanted = [
+                (item.data, row) for item, (row, _) in zip(items, answers, strict=True) if self._keeper.wants(row)
+            ]
+            if wanted:
+                await asyncio.to_thread(self._keeper.keep, wanted)
         response.headers[MODEL_ID_HEADER] = model.id
         return response
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from rlle.data.images.decoding import footprint_of
 from rlle.data.images.footprint import MAX_MEMORY, Footprint
 from rlle.data.images.preprocessing import Preprocessing
 from rlle.data.items import BrokenItem, BytesItem, Item
@@ -108,7 +107,7 @@ class Decoders:
         data = job.item.data
         self._small.budget.take(_HEADER_COPIES * len(data))
         try:
-            footprint = footprint_of(data, job.preprocessing.decoding())
+            footprint = job.item.footprint(job.preprocessing.decoding())
             footprint.check(self._max_pixels, self._max_memory)
         except UnreadableImageError as error:
             return BrokenItem(job.item.path, None, why_unreadable(data, error))

@@ -4,8 +4,10 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any, TypeVar
 
+from rlle.checkpoints.names import without_paths
 from rlle.data.items import BytesItem
 from rlle.inference.rows import Score
 from rlle.inference.scorer import Scorer
@@ -36,7 +38,7 @@ class ServedModel:
         self._metrics = metrics
         self.batcher = Batcher(self.scorer, self._record)
         self._description = {
-            **describe_model(self.scorer.checkpoint.metadata, self.scorer.path),
+            **describe_model(without_paths(self.scorer.checkpoint.metadata), Path(self.scorer.path.name)),
             "environment": describe_environment(self.scorer.compute),
             "targets": describe_targets(settings) | {"level": settings.level},
             "limits": settings.model_dump(include=_LIMITS) | {"batch_size": self.batcher.batch_size},

@@ -4,7 +4,7 @@ import asyncio
 import base64
 import io
 import re
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from email.message import Message
 
@@ -15,6 +15,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from rlle.data.images.formats import looks_like_image
 from rlle.data.items import BytesItem
+from rlle.data.pages import pages_of
 from rlle.errors import UnreadableImageError
 from rlle.server.admission import Ticket
 from rlle.settings.serving import ServeSettings
@@ -65,6 +66,20 @@ async def read_images(request: Request, settings: ServeSettings, ticket: Ticket)
         raise HTTPException(408, message, {"Connection": "close"}) from None
     except ClientDisconnect:
         raise HTTPException(400, "The body broke off.") from None
+
+
+def with_all_pages(files: Sequence[BytesItem], most: int) -> list[BytesItem]:
+    """Return an image for each page of each file. Parsing a TIFF takes time, so call this off the event loop."""
+    items: list[BytesItem] = []
+    for file in files:
+        items += pages_of(file, most + 1)
+        if len(items) > most:
+            raise _too_many(most)
+    return items
+
+
+def _too_many(most: int) -> HTTPException:
+    return HTTPException(413, f"The request has more than {most} images, which --max-queue sets.")
 
 
 def why_unreadable(data: bytes, error: UnreadableImageError) -> str:
@@ -121,8 +136,7 @@ async def _form(request: Request, chunks: AsyncGenerator[bytes, None], settings:
         form = await parser.parse()
     except MultiPartException as error:
         if error.message.startswith("Too many files"):
-            message = f"The request has more than {settings.max_queue} images, which --max-queue sets."
-            raise HTTPException(413, message) from None
+            raise _too_many(settings.max_queue) from None
         is_long_text = error.message.startswith("Part exceeded")
         fault = "A field has no file name, and so holds text." if is_long_text else error.message
         raise HTTPException(400, f"{fault} {_HOW}") from None

@@ -4,12 +4,10 @@ The flags, the recipe keys and the checks follow from these classes. So do the t
 which `make generated` writes.
 """
 
-import logging
 import os
-from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -70,7 +68,7 @@ _groups = partial(
     "A column of the table, or a pattern in the paths, that names each image's patient, part or video.",
     "COLUMN_OR_REGEX",
 )
-_moved_train = partial(setting, (), "Where the model's training images are now. Repeatable.", "SRC", shown="as stored")
+_moved_train = partial(setting, (), "Where the model's images are now. Repeatable.", "SRC", shown="where they were")
 _not_frozen = partial(setting, traits=Trait.TRAINS_BACKBONE, modes=("branch", "joint", "scratch"))
 _from_scratch = partial(setting, panel=SCRATCH, traits=Trait.TRAINS_BACKBONE, modes=("scratch",))
 
@@ -86,8 +84,8 @@ class RuntimeSettings(Settings):
     device: str = setting("auto", "Where to run: auto, cpu, cuda, cuda:N or mps.", "NAME", RUNNING, Trait.MAY_CHANGE)
     precision: Literal["auto", "fp32", "bf16", "fp16", "int8"] = setting(
         "auto",
-        "The backbone's number format. auto is bf16 where the hardware has it, and fp32 for a network that keeps its "
-        "predictions. int8 needs the openvino extra.",
+        "The backbone's number format. auto follows a model's calibration. A new model gets bf16 where the hardware "
+        "has it and rounding does no harm. int8 needs the openvino extra.",
         panel=RUNNING,
     )
     batch_size: Count | None = setting(
@@ -112,14 +110,6 @@ class ModelSettings(Settings):
     novelty: Novelty | None = setting(None, _NOVELTY, shown="as stored")
     bit_depth: fields.BitDepth | None = _bit_depth()
     resolution: Count | None = _resolution()
-
-    @classmethod
-    def checked(cls, values: Mapping[str, Any], *, origin: str | None = None) -> Self:
-        """Callers may pass `score`'s options to any function that takes a model. Those that it can't use warn."""
-        ignored = ScoreSettings.model_fields.keys() - cls.model_fields.keys()
-        for name in sorted(name for name in ignored if values.get(name) is not None):
-            logging.getLogger("rlle").warning("Ignoring %s, which has no effect in this function.", name)
-        return super().checked({name: value for name, value in values.items() if name not in ignored}, origin=origin)
 
 
 class _FalseAlarm(Settings):
@@ -162,7 +152,7 @@ class SelectSettings(_RowSettings):
 
 class ReviewSettings(Targets, ModelSettings, RuntimeSettings):
     n: Count = setting(30, "How many images to show.", "N")
-    labels: bool = setting(False, "Show the images whose label looks wrong, instead of the most novel ones.")
+    labels: bool = setting(False, "Show the images whose label looks wrong, and those that were set aside.")
     output: Text = setting("review.html", "Where to save the page.", "FILE")
     train: fields.Sources = _moved_train()
 
@@ -171,15 +161,16 @@ class TeachSettings(RuntimeSettings):
     model: Text | None = setting(None, "The checkpoint to teach.", "FILE", shown=DEFAULT_CHECKPOINT)
     data: fields.Sources = setting((), "Labelled images, like SRC. Repeatable.", "SRC")
     unknown: fields.Sources = _unknown()
+    forget: fields.Sources = setting((), "Images to remove from the model. Repeatable.", "SRC")
     groups: str | None = _groups(shown="the model's own rule")
     train: fields.Sources = _moved_train()
-    val: Text | None = setting(None, "Where the model's calibration images are now.", "SRC", shown="as stored")
+    val: Text | None = setting(None, "Where the model's calibration images are now.", "SRC", shown="where they were")
     output: Text | None = _checkpoint(shown="--model")
     report: Text | None = _report()
 
 
 class ExportSettings(Targets, ModelSettings):
-    output: Text = setting(..., "Where to save the ONNX file.", "FILE")
+    output: Text = setting(..., "Where to save it: FILE.onnx, or FILE.safetensors for a checkpoint to hand on.", "FILE")
     float32: bool = setting(False, "Use no float64 anywhere, for runtimes that lack it, such as TensorRT.")
 
 
@@ -236,7 +227,12 @@ class _NetworkSettings(Settings):
     mean: fields.Means | None = _preprocessing("Subtract this from pixels on the scale 0 to 1.", "R,G,B")
     std: fields.Deviations | None = _preprocessing("Divide pixels by this after subtracting --mean.", "R,G,B")
     bit_depth: fields.BitDepth | None = _bit_depth()
-    seed: fields.Seed = setting(0, "The random seed. The same seed gives the same model.", "N", traits=Trait.SET_BY_RUN)
+    seed: fields.Seed = setting(
+        0,
+        "The random seed. On one machine, the same seed and images give the same model.",
+        "N",
+        traits=Trait.SET_BY_RUN,
+    )
     output: Text | None = _checkpoint()
 
 
@@ -277,7 +273,13 @@ class FinetuneSettings(TrainingSettings, RuntimeSettings, _NetworkSettings):
     backbone: Text | None = setting(
         None, f"The network to start from. {_NETWORKS}", "NAME", BACKBONE, Trait.NEW_NETWORK, DEFAULT_BACKBONE
     )
-    model: Text | None = setting(None, "Continue this checkpoint instead of a --backbone.", "FILE", BACKBONE, _INPUT)
+    model: Text | None = setting(
+        None,
+        "Continue this checkpoint, with its lessons. With --backbone, move them to that network.",
+        "FILE",
+        BACKBONE,
+        _INPUT,
+    )
     resolution: Count | None = _resolution()
     data: fields.Sources = setting(
         (),
@@ -285,9 +287,10 @@ class FinetuneSettings(TrainingSettings, RuntimeSettings, _NetworkSettings):
         "SRC",
         IMAGES,
         _INPUT,
-        "digits",
+        "those of --model, else digits",
     )
     unknown: fields.Sources = _unknown(panel=IMAGES, traits=_INPUT)
+    train: fields.Sources = _moved_train(panel=IMAGES, traits=_OUTPUT)
     val: Text | None = setting(None, "Other images of the same classes, to calibrate on.", "SRC", IMAGES, _INPUT)
     holdout: fields.Share | None = setting(
         None,

@@ -24,6 +24,7 @@ class TeachOptions(RuntimeOptions, total=False):
     model: PathLike | None
     data: PathLike | Sequence[PathLike] | None
     unknown: PathLike | Sequence[PathLike] | None
+    forget: PathLike | Sequence[PathLike] | None
     groups: str | None
     train: PathLike | Sequence[PathLike] | None
     val: PathLike | None
@@ -154,6 +155,7 @@ class FinetuneOptions(AttachOptions, RuntimeOptions, ModelOptions, total=False):
     resume: bool | None
     backbone: PathLike | None
     unknown: PathLike | Sequence[PathLike] | None
+    train: PathLike | Sequence[PathLike] | None
     val: PathLike | None
     holdout: float | None
     groups: str | None

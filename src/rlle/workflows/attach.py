@@ -12,6 +12,7 @@ from rlle.data.labels import class_counts, labelled_only
 from rlle.data.opening import open_sources
 from rlle.errors import InputError
 from rlle.finetuning.own_network import OwnHead, show_accuracy, warn_of_numbered_outputs
+from rlle.finetuning.replacing import check_replacement
 from rlle.inference.extractor import Extractor
 from rlle.models.building import linear_layer, load_headless
 from rlle.reports.documents import describe_model
@@ -37,6 +38,7 @@ def attach(backbone: str, **options: Unpack[AttachOptions]) -> ModelInfo:
     output = model_path(settings.output)
     inputs = [settings.weights, settings.classes, settings.backbone, *settings.data]
     check_checkpoint_output(output, model=None, inputs=inputs)
+    check_replacement(output, is_named=bool(settings.output))
     images = _labelled_sample(settings.data) if settings.data else []
     headless, layer = load_headless(settings).up_to_last_layer()
     warn_of_numbered_outputs(headless)

@@ -8,7 +8,7 @@ from rlle.core.kinds import Kind
 from rlle.data.corruptions import SEVERITIES
 from rlle.data.corruptions.sets import CorruptedSets, made_from, read_published
 from rlle.data.items import Item
-from rlle.data.labels import class_counts, class_indices
+from rlle.data.labels import apart_from_examples, class_counts, class_indices
 from rlle.data.listing import listed
 from rlle.data.names import canonical
 from rlle.data.opening import named_sources, open_source
@@ -30,6 +30,8 @@ from rlle.runtime.files import check_outputs, check_writable
 from rlle.runtime.ranks import ranks
 from rlle.settings import CORRUPTION_IMAGES, EvaluateSettings, PathLike, model_path
 from rlle.settings.keywords import EvaluateOptions
+
+_EXAMPLES = "unknown"  # The OOD set of the images that --data labels so.
 
 
 def evaluate(
@@ -62,24 +64,30 @@ def evaluate(
     scorer.warn_of_limits()
     earlier = EarlierModel(settings) if settings.against else None
 
-    items = _of_known_classes(source, scorer)
-    if items[0].label is None and checkpoint.kind.tells_classes_apart:
+    items, examples = apart_from_examples(_of_known_classes(source, scorer, with_examples=True))
+    if not items:
+        raise InputError(f"Every image of {source.name} is labelled unknown. Give those as --ood.")
+    if not class_counts(items) and checkpoint.kind.tells_classes_apart:
         log.warning("%s has no labels, so accuracy and the like are null.", source.name)
     train_items = _of_known_classes(train, scorer) if train else []
     ood_items = {name: listed(each, labelled=False) for name, each in ood_sources.items()}
+    ood_names = {name: each.name for name, each in ood_sources.items()}
+    if examples:  # They join a set that the user gave that name.
+        ood_items[_EXAMPLES] = [*ood_items.get(_EXAMPLES, ()), *examples]
+        ood_names.setdefault(_EXAMPLES, source.name)
     ambiguous_items = listed(ambiguous, labelled=False) if ambiguous else []
     corrupted = _corrupted_sets(settings, items, source.name, scorer)
     head = header(checkpoint, scorer.path, scorer.compute, **describe_targets(settings))
     keys = evaluation.evaluation_outline(
         scorer.classes,
-        list(named),
+        list(ood_names),
         baselines,
         bool(ambiguous),
         corrupted.corruptions if corrupted else (),
         bool(earlier),
     )
     choices = Choices.of(checkpoint, settings)
-    keys["operating_points"] = choices.outline(list(named))
+    keys["operating_points"] = choices.outline(list(ood_names))
     for gate in gates:  # A mistyped key should not cost a pass over the images.
         gate.require_keys({**keys, **head})
 
@@ -92,7 +100,7 @@ def evaluate(
 
     tested = scorer.score_set(features, source.name, fitted)
     known = evaluation.measurable(tested)
-    unknown = {name: scored(ood_items[name], each.name, name) for name, each in ood_sources.items()}
+    unknown = {name: scored(ood_items[name], text, name) for name, text in ood_names.items()}
     unclear = scored(ambiguous_items, ambiguous.name, "Ambiguous images") if ambiguous else None
     shift = _under_corruption(corrupted, scorer) if corrupted else None
     in_distribution = evaluation.in_distribution_section(known, scorer.classes)
@@ -169,16 +177,18 @@ def _check_usage(settings: EvaluateSettings, gates: list[Gate], data: PathLike, 
         check_writable(Path(settings.plots, "novelty.png"))
 
 
-def _of_known_classes(source: Source, scorer: Scorer) -> list[Item]:
-    if not (items := listed(source, scorer.classes)):
+def _of_known_classes(source: Source, scorer: Scorer, *, with_examples: bool = False) -> list[Item]:
+    items = listed(source, scorer.classes, with_examples=with_examples)
+    if not items:
         raise InputError(f"No images in {source.name}.")
-    others = sorted(class_counts(items).keys() - map(canonical, scorer.classes))
+    known = apart_from_examples(items)[0]
+    others = sorted(class_counts(known).keys() - map(canonical, scorer.classes))
     if others and scorer.checkpoint.kind is Kind.ONE_CLASS:
         raise InputError(
             f"The model knows only {scorer.classes[0]}, and {source.name} holds {listing(others)}. Give --data images "
             f"of {scorer.classes[0]} alone, and the others as --ood."
         )
-    class_indices(items, scorer.classes, source.name)
+    class_indices(known, scorer.classes, source.name)
     return items
 
 

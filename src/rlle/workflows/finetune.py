@@ -3,15 +3,17 @@
 import time
 from typing import Unpack
 
+from rlle.checkpoints.checkpoint import Checkpoint
 from rlle.checkpoints.metadata import read_metadata
 from rlle.data.opening import open_source, open_sources
 from rlle.data.repulsion import DEFAULT_REPULSION, open_repulsion
 from rlle.errors import InputError
 from rlle.finetuning.pipeline import finetune_model
 from rlle.finetuning.plan import DEFAULT_DATA
+from rlle.finetuning.preprocessing import TypicalPicture
 from rlle.finetuning.recipes import merge_settings
 from rlle.finetuning.sources import TrainingSources
-from rlle.inference.limits import warn_of_limits
+from rlle.inference.limits import warn_of_new_model
 from rlle.reports.documents import describe_targets, describe_unreadable, header, write_json
 from rlle.reports.evaluation import calibration_section
 from rlle.reports.schema import FinetuneReport
@@ -32,16 +34,19 @@ def finetune(*, recipe: PathLike | None = None, **options: Unpack[FinetuneOption
             are `data`, the training images; `backbone`, the network; and `output`, where to save the model.
     """
     started = time.monotonic()
-    settings = _sparing_own_model(merge_settings(recipe, options))
+    settings = merge_settings(recipe, options)
+    data = _data_of(settings)
+    if not settings.data and data:
+        settings = _sparing_own_model(settings)
     output = model_path(settings.output)
     model = model_path(settings.model)
-    images = [*settings.data, *settings.unknown, *settings.repulsion, settings.val]
+    images = [*settings.data, *settings.unknown, *settings.repulsion, *settings.train, settings.val]
     inputs = [recipe, settings.backbone, settings.weights, settings.classes, *images]
     check_checkpoint_output(output, model=model, inputs=inputs)
     check_outputs([settings.report], inputs=[*inputs, model, output])
     compute = choose_compute(settings)
     sources = TrainingSources(
-        training=open_sources(settings.data or [DEFAULT_DATA], "train"),
+        training=open_sources(data, "train") if data else None,
         calibration=open_source(settings.val, "val") if settings.val else None,
         repulsion=[open_repulsion(text) for text in settings.repulsion or DEFAULT_REPULSION],
         unknown=open_sources(settings.unknown) if settings.unknown else None,
@@ -51,12 +56,14 @@ def finetune(*, recipe: PathLike | None = None, **options: Unpack[FinetuneOption
 
     checkpoint = result.calibrated.checkpoint
     targets = Targets()
-    warn_of_limits(checkpoint, targets)
+    warn_of_new_model(checkpoint, targets)
     report: FinetuneReport = {
         **header(checkpoint, output, result.compute, **describe_targets(targets)),
-        "calibration": calibration_section(result.calibrated, targets, result.leaked),
+        "calibration": calibration_section(result.calibrated, targets),
+        "strays": result.strays,
         "training_seconds": {stage: round(seconds, 2) for stage, seconds in result.seconds.items()},
-        "share_seen": result.share_seen,
+        "share_seen": result.picture.share_seen if result.picture else None,
+        "patch_pixels": _patch_pixels(checkpoint, result.picture) if result.picture else None,
         "unreadable": describe_unreadable(result.reader),
         "seconds": round(time.monotonic() - started, 1),
     }
@@ -64,10 +71,29 @@ def finetune(*, recipe: PathLike | None = None, **options: Unpack[FinetuneOption
     return report
 
 
+def _data_of(settings: FinetuneSettings) -> tuple[str, ...]:
+    """Return no source where the run takes the images of `--model`."""
+    if settings.data:
+        return settings.data
+    record = read_metadata(model_path(settings.model)).training if settings.model else None
+    return () if record and record.data_set != "digits" else (DEFAULT_DATA,)
+
+
+def _patch_pixels(model: Checkpoint, picture: TypicalPicture) -> list[int] | None:
+    """Return the width and the height of one patch of a `local` model, in a typical picture's own pixels."""
+    if model.bank is None:
+        return None
+    preprocessing = model.classifier.preprocessing
+    height, width = preprocessing.resized(picture.size)
+    across = preprocessing.size[1] / model.bank.layer.columns / width
+    down = preprocessing.size[0] / model.bank.layer.rows / height
+    return [round(across * picture.size[0]), round(down * picture.size[1])]
+
+
 def _sparing_own_model(settings: FinetuneSettings) -> FinetuneSettings:
     """Without `--data` the run trains on digits. Unless `-o` says so, that must not replace a model of other images."""
     path = model_path(None)
-    if settings.data or settings.output or not path.is_file():
+    if settings.output or not path.is_file():
         return settings
     try:
         metadata = read_metadata(path)

@@ -3,6 +3,7 @@
 from rlle.checkpoints.checkpoint import Checkpoint
 from rlle.checkpoints.storage import load_checkpoint, save_checkpoint
 from rlle.errors import InputError
+from rlle.finetuning.replacing import check_replacement
 from rlle.models.ensemble import Classifier
 from rlle.runtime.files import check_writable
 from rlle.runtime.locks import sole_writer
@@ -15,7 +16,9 @@ def load(model: PathLike | None = None) -> Classifier:
     Args:
         model: The checkpoint. By default it is `$RLLE_MODEL`, else rlle.safetensors.
     """
-    return load_checkpoint(model_path(model)).classifier
+    checkpoint = load_checkpoint(model_path(model))
+    checkpoint.classifier.keeps_layer = checkpoint.keeps_layer
+    return checkpoint.classifier
 
 
 def save(classifier: Classifier, output: PathLike | None = None) -> None:
@@ -35,4 +38,5 @@ def save(classifier: Classifier, output: PathLike | None = None) -> None:
     path = model_path(output)
     check_writable(path)
     with sole_writer(path):
-        save_checkpoint(Checkpoint.uncalibrated(classifier), path)
+        check_replacement(path, is_named=output is not None)
+        save_checkpoint(Checkpoint.uncalibrated(classifier, keeps_layer=classifier.keeps_layer), path)

@@ -2,7 +2,7 @@
 
 from typing import Unpack
 
-from rlle.core.copies import most_informative
+from rlle.core.copies import representatives
 from rlle.data.listing import listed
 from rlle.data.opening import open_sources
 from rlle.errors import InputError
@@ -36,8 +36,8 @@ def select(*sources: PathLike, n: int, **options: Unpack[SelectOptions]) -> list
     prediction = scorer.predict(distinct)
     worth = prediction.uncertainty.epistemic if by_disagreement else prediction.novelty
     anchors = checkpoint.landmarks.anchors if checkpoint.landmarks else None
-    rows = most_informative(worth, checkpoint.classifier.heads.network_features(distinct.values), settings.n, anchors)
+    rows = representatives(worth, checkpoint.classifier.heads.network_features(distinct.values), settings.n, anchors)
     if len(rows) < settings.n:
         log.warning("Without near-copies, %s holds only %d images.", pool.name, len(rows))
     failures = [Score(path=path, error=error) for path, error in scorer.extractor.reader.unreadable]
-    return scorer.rows(distinct.at(rows)) + failures
+    return scorer.rows(distinct.at(list(rows))) + failures

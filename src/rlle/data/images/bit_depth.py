@@ -8,7 +8,6 @@ import numpy as np
 from PIL import Image
 
 from rlle.data.images.pixels import Box, Decoding, srgb_by_tiles, tiles
-from rlle.data.images.png_strips import PngStrips, comes_in_strips
 from rlle.errors import UnreadableImageError
 
 BIT_DEPTHS = (8, 10, 12, 14, 16)
@@ -24,7 +23,7 @@ _MOST_STUCK_VALUES = 16
 class Raster:
     """Decoded pixels of any depth, which are read tile by tile, so that they are never copied whole."""
 
-    pixels: np.ndarray | PngStrips | Image.Image  # An array is [height, width] or [height, width, channels].
+    pixels: np.ndarray | Image.Image  # An array is [height, width] or [height, width, channels].
 
     @property
     def size(self) -> tuple[int, int]:
@@ -76,7 +75,7 @@ def deep_pixels(image: Image.Image, data: bytes | None) -> Raster | None:
     if data is not None and is_deep_colour_png(image, data):
         from imagecodecs import png_decode
 
-        return Raster(PngStrips(data) if comes_in_strips(image, data) else np.asarray(png_decode(data)))
+        return Raster(np.asarray(png_decode(data)))
     return None
 
 

@@ -12,12 +12,10 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps, TiffImagePlugin
 
 from rlle.data.images.bit_depth import Raster, deep_pixels, is_deep
-from rlle.data.images.footprint import MAX_PIXELS as MAX_PIXELS
 from rlle.data.images.footprint import Footprint, drafted, peak_memory
 from rlle.data.images.formats import CONVERT, HEIC_BRANDS, JPEG_SIGNATURE, TIFF_SIGNATURES, unsupported_format
 from rlle.data.images.jpeg import jpeg_pixels
 from rlle.data.images.pixels import HUGE_PIXELS, Decoding, Picture, is_srgb, reduced_srgb
-from rlle.data.images.png_strips import PngStrips, comes_in_strips
 from rlle.errors import UnreadableImageError, first_line, missing_extra
 from rlle.runtime.memory import MemoryBudget
 
@@ -49,7 +47,7 @@ _Stored = tuple[Image.Image, int]
 
 
 def decode(data: bytes, decoding: Decoding, name: str = "An image") -> Image.Image:
-    """Decode the first picture of a file.
+    """Decode a file, or the page of it that `decoding` names. Of an animation it is the first frame.
 
     Args:
         data: The file's bytes.
@@ -93,7 +91,7 @@ def footprint_of(data: bytes, decoding: Decoding) -> Footprint:
     """
     with as_unreadable():
         if data.startswith(TIFF_SIGNATURES):
-            return _tiff_footprint(_open_tiff(data), decoding)
+            return _tiff_footprint(_open_tiff(data, decoding.page), decoding)
         return drafted(_open(data), data, decoding)
 
 
@@ -107,14 +105,10 @@ def suffix_of(data: bytes) -> str:
     return _SUFFIXES.get(kind, f".{kind.lower()}")
 
 
-def peak_of(data: bytes) -> float | None:
-    """Return the brightest value of a deep image. An 8-bit one gives None, without being decoded.
-
-    Args:
-        data: The file's bytes.
-    """
+def peak_of(data: bytes, page: int | None = None) -> float | None:
+    """Return the brightest value of a deep image. An 8-bit one gives None, without being decoded."""
     with as_unreadable(), decoding_memory.turn():
-        raster = _deep_tiff(data) if data.startswith(TIFF_SIGNATURES) else _deep_by_pillow(data)
+        raster = _deep_tiff(data, page) if data.startswith(TIFF_SIGNATURES) else _deep_by_pillow(data)
         peak = None if raster is None else raster.peak()
         del raster  # Before the next thread's turn.
         return peak
@@ -148,28 +142,17 @@ def _decode_by_pillow(data: bytes, decoding: Decoding, name: str) -> _Stored:
     image = _open(data)
     _make_room(drafted(image, data, decoding))
     with _blaming_size(image.size):
-        stored = _png_in_strips(image, data, decoding) if comes_in_strips(image, data) else _rgb(image, decoding, data)
+        stored = _rgb(image, decoding, data)
     if _has_more_frames(image):
         _warn_of_frames(decoding, name)
     return stored
 
 
-def _png_in_strips(image: Image.Image, data: bytes, decoding: Decoding) -> _Stored:
-    strips = PngStrips(data)
-    picture = Raster(strips).srgb(image.info.get("icc_profile"), decoding)
-    header = Image.Image()
-    header.info = image.info | {"exif": strips.exif()}
-    return picture, _orientation(header)
-
-
 def _decode_tiff(data: bytes, decoding: Decoding, name: str) -> _Stored:
-    tiff = _open_tiff(data)
+    tiff = _open_tiff(data, decoding.page)
     _make_room(_tiff_footprint(tiff, decoding))
     with _blaming_size(tiff.size):
-        stored = _everyday_tiff(tiff, data, decoding) if tiff.is_everyday else _banded_tiff(tiff, decoding, name)
-    if tiff.has_more_pictures:
-        _warn_of_frames(decoding, name)
-    return stored
+        return _everyday_tiff(tiff, data, decoding) if tiff.is_everyday else _banded_tiff(tiff, decoding, name)
 
 
 def _deep_by_pillow(data: bytes) -> Raster | None:
@@ -180,8 +163,8 @@ def _deep_by_pillow(data: bytes) -> Raster | None:
     return deep_pixels(image, data)
 
 
-def _deep_tiff(data: bytes) -> Raster | None:
-    tiff = _open_tiff(data)
+def _deep_tiff(data: bytes, page: int | None) -> Raster | None:
+    tiff = _open_tiff(data, page)
     if tiff.is_everyday:
         return None
     _make_room(_tiff_footprint(tiff, Decoding()))
@@ -231,7 +214,7 @@ def _has_more_frames(image: Image.Image) -> bool:
 def _warn_of_frames(decoding: Decoding, name: str) -> None:
     decoding.warn_once(
         "frames",
-        f"{name} has several frames or pages. Of it and others like it, only the first is used. To use them all, "
+        f"{name} has several frames. Of it and others like it, only the first is used. To use them all, "
         "save each as a file of its own.",
     )
 
@@ -288,10 +271,10 @@ def _open(data: bytes) -> ImageFile.ImageFile:
         raise UnreadableImageError(f"not an image in a supported format{cause}") from error
 
 
-def _open_tiff(data: bytes) -> "Tiff":
+def _open_tiff(data: bytes, page: int | None) -> "Tiff":
     from rlle.data.images.tiff import Tiff  # Not at the top: `--help` reads this module, and tifffile is slow to load.
 
-    return Tiff(data)
+    return Tiff(data, page)
 
 
 def _plugin_for(data: bytes) -> Callable[[io.BytesIO, str], ImageFile.ImageFile]:

@@ -7,7 +7,6 @@ from PIL import ImageFile
 
 from rlle.data.images.bit_depth import is_deep_colour_png
 from rlle.data.images.pixels import MOST_COPIED_PIXELS, TILE_PIXELS, Decoding, reduction
-from rlle.data.images.png_strips import comes_in_strips
 from rlle.errors import UnreadableImageError
 
 MAX_PIXELS = 300_000_000
@@ -90,8 +89,6 @@ def peak_memory(size: tuple[int, int], stored: int, decoding: Decoding) -> int:
 
 
 def _stored_bytes_a_pixel(image: ImageFile.ImageFile, data: bytes) -> int:
-    if comes_in_strips(image, data):
-        return 0
     if is_deep_colour_png(image, data):
         return 8 if image.has_transparency_data else 6
     own = 1 if image.mode in ("1", "L", "P") else 2 if image.mode.startswith("I;16") else 4

@@ -33,6 +33,8 @@ class Decoding:
     """How many bits of a deep image's values are in use. One number for all images keeps them comparable."""
     said: dict[str, str] | None = field(default=None, compare=False, repr=False)
     """The warnings so far, by topic. None gives no warnings, for a look at images that are decoded again later."""
+    page: int | None = None
+    """Which picture of a TIFF, from 0. With None, a file of several is unreadable, so that none is passed over."""
 
     def warn_once(self, topic: str, message: str) -> None:
         with _warning:

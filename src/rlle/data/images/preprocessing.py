@@ -19,7 +19,7 @@ Byte = Annotated[int, Field(ge=0, le=255)]
 BLACK = (0, 0, 0)
 # Pillow resizes a smaller picture before PyTorch has been called.
 _LEAST_PIXELS_FOR_TORCH = 128 * 128
-_OPTIONAL = {"resolution", "framing", "fill", "floor_crop", "full_decode", "bgr"}
+_OPTIONAL = {"resolution", "framing", "fill", "floor_crop", "full_decode", "bgr", "longest"}
 
 
 def _implied_framing(resize: object) -> Framing:
@@ -52,6 +52,8 @@ class Preprocessing(BaseModel):
     """JPEGs are never decoded at reduced size, which would smooth what `nearest` leaves jagged."""
     bgr: bool = False
     """The backbone takes the normalised channels in reverse order."""
+    longest: Annotated[float, Field(ge=1)] | None = None
+    """The `elongation` of the training pictures. A longer picture is squashed to it, so that a crop hides no more."""
 
     @model_validator(mode="before")
     @classmethod
@@ -137,9 +139,14 @@ class Preprocessing(BaseModel):
         padded[top : top + part.shape[0], left : left + part.shape[1]] = part
         return padded
 
-    def shares_kept(self, image: Image.Image) -> tuple[float, float]:
-        """Return how much of a picture's height, and of its width, `crop` keeps."""
-        height, width = self.resized(image.size)
+    def elongation(self, size: tuple[int, int]) -> float:
+        """Return how many times as long as the input's shape a picture of this width and height is, either way."""
+        ratio = size[0] * self.size[0] / (size[1] * self.size[1])
+        return max(ratio, 1 / ratio)
+
+    def shares_kept(self, size: tuple[int, int]) -> tuple[float, float]:
+        """Return how much of the height, and of the width, `crop` keeps of a picture of this width and height."""
+        height, width = self.resized(size)
         return min(1, self.size[0] / height), min(1, self.size[1] / width)
 
     def _centre(self, picture: Picture, full: tuple[int, int], kept: tuple[int, int]) -> np.ndarray:
@@ -175,6 +182,10 @@ class Preprocessing(BaseModel):
             ratio = (max if self.framing == "pad" else min)(own_height / self.resize[0], own_width / self.resize[1])
             height = round(own_height / ratio)
             width = round(own_width / ratio)
+        if self.longest and self.framing == "crop":
+            shape = self.size[1] / self.size[0]
+            height = min(height, round(self.longest * width / shape))
+            width = min(width, round(self.longest * height * shape))
         least = (1, 1) if self.fill else self.size
         return max(height, least[0]), max(width, least[1])
 

@@ -6,9 +6,11 @@ high byte of 16-bit colour.
 
 import io
 import math
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, SAMPLEFORMAT, TiffFile
@@ -16,7 +18,6 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, SAMPLE
 from rlle.data.images.pixels import tiles
 from rlle.errors import UnreadableImageError
 
-_MOST_PAGES_SEARCHED = 64
 _MOST_BANDS_AS_WIDTH = 16
 _LEAST_OPAQUE_SHARE = 0.01
 _ORIENTATION_TAG, _NO_DATA_TAG = 274, 42113
@@ -39,16 +40,66 @@ class Bands:
     used: int
 
 
-class Tiff:
-    """The first full picture of a file. Thumbnails, overviews and masks do not count as pictures."""
+def count_pages(file: bytes | Path, most: int | None = None) -> int:
+    """Count a TIFF's pictures, up to `most`. A file that can't be read counts as one, and decoding says why."""
+    with suppress(Exception), TiffFile(io.BytesIO(file) if isinstance(file, bytes) else file) as tiff:
+        return max(1, len(list(islice(_pictures(tiff), most))))
+    return 1
 
-    def __init__(self, data: bytes) -> None:
+
+def _pictures(file: TiffFile) -> Iterator[tuple[int, int]]:
+    """Yield the page and the plane of each picture. Thumbnails, masks and a pyramid's further levels are none."""
+    if _array_shape(file):
+        yield 0, 0
+        return
+    number = -1
+    first = None
+    try:
+        for number, page in enumerate(file.pages):
+            header = page.aspage()
+            size = (header.imagewidth, header.imagelength)
+            if not (header.is_reduced or header.is_mask or (first and _is_a_level(file, size, first))):
+                first = first or size
+                yield from ((number, plane) for plane in range(header.imagedepth))
+    except Exception:  # A damaged page says nothing about those before it, and gets its own error.
+        yield number + 1, 0
+
+
+def _is_a_level(file: TiffFile, size: tuple[int, int], first: tuple[int, int]) -> bool:
+    return size[0] < first[0] and any(level.keyframe.imagewidth == size[0] for level in file.series[0].levels[1:])
+
+
+def _array_shape(file: TiffFile) -> tuple[int, ...]:
+    """Return [height, width, bands] where several pages make one picture."""
+    page = file.pages.first
+    if (file.is_imagej or file.is_ome) and file.series[0].axes == "CYX":  # They write a page for each channel.
+        channels, height, width = file.series[0].shape
+        return height, width, channels
+    # Given an array [height, width, 5] and no layout, tifffile writes a page for each row, and notes the shape.
+    if not page.is_shaped or page.samplesperpixel > 1:
+        return ()
+    shape: tuple[int, ...] = file.series[0].shape
+    if len(shape) != 3 or shape[2] >= min(shape[:2]):
+        return ()
+    if shape[2] > _MOST_BANDS_AS_WIDTH:
+        raise UnreadableImageError(
+            f"a TIFF of shape {list(shape)}, which may be one picture of {shape[2]} bands or {shape[0]} pages; "
+            "save the bands to use as an RGB image"
+        )
+    return shape
+
+
+class Tiff:
+    """One picture of a file: the only one, or else that of this `page`, as `count_pages` counts them."""
+
+    def __init__(self, data: bytes, page: int | None) -> None:
         self._file = TiffFile(io.BytesIO(data))
-        numbers = self._first_pictures()
-        self.page_number = numbers[0] if numbers else 0
+        self._array_shape = _array_shape(self._file)
+        pictures = list(islice(_pictures(self._file), 2 if page is None else page + 1)) or [(0, 0)]
+        if page is None and len(pictures) > 1:
+            raise UnreadableImageError("a TIFF of several pages, whose name must end in .tif for all to be read")
+        self.page_number, self._plane = pictures[page or 0]
         self._page = self._file.pages[self.page_number].aspage()
-        self._array_shape = self._shape_of_channels() or self._shape_of_array()
-        self.has_more_pictures = not self._array_shape and (len(numbers) > 1 or self._page.imagedepth > 1)
 
     @property
     def size(self) -> tuple[int, int]:
@@ -136,41 +187,6 @@ class Tiff:
                 tile[:] = _without_premultiplication(tile)
         return Bands(pixels, len(colours), len(used))
 
-    def _first_pictures(self) -> list[int]:
-        """Return the numbers of up to two pages."""
-        numbers: list[int] = []
-        with suppress(Exception):  # A damaged later page says nothing about the first.
-            for number, page in enumerate(islice(self._file.pages, _MOST_PAGES_SEARCHED)):
-                header = page.aspage()
-                if not (header.is_reduced or header.is_mask):
-                    numbers.append(number)
-                if len(numbers) == 2:
-                    break
-        return numbers
-
-    def _shape_of_array(self) -> tuple[int, ...]:
-        """Given an array [height, width, 5] and no layout, tifffile writes a page for each row, and notes the shape."""
-        page = self._page
-        if not page.is_shaped or page.samplesperpixel > 1:
-            return ()
-        series = self._file.series[0]
-        shape: tuple[int, ...] = series.shape
-        if len(shape) != 3 or shape[2] >= min(shape[:2]):
-            return ()
-        if shape[2] > _MOST_BANDS_AS_WIDTH:
-            raise UnreadableImageError(
-                f"a TIFF of shape {list(shape)}, which may be one picture of {shape[2]} bands or {shape[0]} pages; "
-                "save the bands to use as an RGB image"
-            )
-        return shape
-
-    def _shape_of_channels(self) -> tuple[int, ...]:
-        """ImageJ and OME write a page for each channel of one picture."""
-        if not (self._file.is_imagej or self._file.is_ome) or self._file.series[0].axes != "CYX":
-            return ()
-        channels, height, width = self._file.series[0].shape
-        return height, width, channels
-
     def _without_gaps(self, samples: np.ndarray) -> np.ndarray:
         """Make black what GDAL marks as holding no data. That value would pass for the brightest, or for a fault."""
         mark = self._page.tags.valueof(_NO_DATA_TAG)
@@ -198,7 +214,7 @@ class Tiff:
             samples = np.moveaxis(samples, 0, -1) if stored.axes == "CYX" else samples
         else:
             # [separate samples, depth, height, width, interleaved samples], of which one kind of samples has length 1.
-            planes = stored.asarray(squeeze=False, maxworkers=1)[:, 0]
+            planes = stored.asarray(squeeze=False, maxworkers=1)[:, self._plane]
             samples = planes[0] if len(planes) == 1 else np.moveaxis(planes[..., 0], 0, -1)
         if samples.dtype == np.int8 and samples.min() >= 0:
             return samples.view(np.uint8)

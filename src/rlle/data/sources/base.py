@@ -3,12 +3,9 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from rlle.data.items import Item
-
-if TYPE_CHECKING:
-    from rlle.data.sources.report import Report
 
 Split = Literal["train", "val", "test"]
 
@@ -27,7 +24,7 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class UnreadFile:
-    """A file that seems to hold a picture, and is not read."""
+    """A file that seems to hold a picture, and can't be read. It has no say in how a folder is laid out."""
 
     path: str
     kind: str
@@ -70,8 +67,8 @@ class Source:
     """The items arrive over time."""
     parts: tuple["Source", ...] = ()
     """The sources that this one joins."""
-    report: "Report | None" = None
-    """Complete once the items are listed. None if they were listed elsewhere."""
+    opened: tuple[Listing, ...] = ()
+    """Its listings up to the first image, which say how it was understood. Empty if it was listed elsewhere."""
     exact: bool = False
     """The user vouches for the labels as they are written."""
 

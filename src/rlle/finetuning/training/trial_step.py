@@ -23,6 +23,9 @@ _TOLERANCES = {"augmented images": 0.01, "features": 0.05, "gradients": 0.25}
 _ROUNDING_ALLOWANCE = 10
 # Some gradients are zero but for rounding. Their errors count against this share of the whole gradient.
 _NEGLIGIBLE_GRADIENT = 0.01
+# A gradient has vanished if it has under this share of its length, or is all zeros where it should have this share.
+_LEAST_GRADIENT = 0.2
+_ZERO_GRADIENT = 1e-4
 
 # What a step computed, under the names in `_TOLERANCES`, as float32 on the CPU.
 Results = dict[str, list[Tensor]]
@@ -51,7 +54,9 @@ class TrialStep:
             # How much rounding matters differs a hundredfold among networks, so it is measured.
             rounding = errors_of(self.run(exact, rounded_to=compute.dtype), expected)
             tolerances = {name: least + _ROUNDING_ALLOWANCE * rounding[name] for name, least in _TOLERANCES.items()}
-            return _disagreement(self.run(compute), expected, tolerances, compute.precision)
+            actual = self.run(compute)
+            fault = _disagreement(actual, expected, tolerances, compute.precision)
+            return fault or _lost_gradients(actual, expected, compute.precision)
         except Exception as error:  # The CPU has just run the same step, so the device is to blame.
             return f"can't run a training step of this network: {first_line(error)}"
 
@@ -97,6 +102,17 @@ def errors_of(actual: Results, expected: Results) -> dict[str, float]:
         scales = norms.clamp_min(_NEGLIGIBLE_GRADIENT * norms.norm()).clamp_min(torch.finfo(norms.dtype).tiny)
         errors[name] = (distances / scales).max().item()
     return errors
+
+
+def _lost_gradients(actual: Results, expected: Results, precision: str) -> str | None:
+    """Rounding may turn a gradient far aside, so far that zeros would be within the tolerance. It never shrinks it."""
+    own, exact = (torch.stack([each.norm() for each in results["gradients"]]) for results in (actual, expected))
+    matters = exact > _NEGLIGIBLE_GRADIENT * exact.norm()
+    if (matters & (own < _LEAST_GRADIENT * exact)).any() or (
+        (own == 0) & (exact > _ZERO_GRADIENT * exact.norm())
+    ).any():
+        return f"disagrees with the CPU on a trial step: in {precision}, some of its gradients vanish"
+    return None
 
 
 def _disagreement(actual: Results, expected: Results, tolerances: dict[str, float], precision: str) -> str | None:

@@ -1,6 +1,7 @@
 """Layers whose weights are packed once for oneDNN's kernels. PyTorch would rearrange them for every batch."""
 
 import platform
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -9,7 +10,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from rlle.inference.cpu.attention import attention
-from rlle.inference.cpu.winograd import Kernel, Winograd
+
+Kernel = Callable[[Tensor], Tensor]
 
 _TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 2e-2}
 
@@ -79,17 +81,11 @@ def _pack_convolution(
         # The processor multiplies bfloat16 in pairs, and an odd channel out takes a slower kernel.
         stem = _pack_direct(_with_fourth_channel(example), _with_fourth_channel(weight), bias, *geometry)
         return lambda inputs: stem(_with_fourth_channel(inputs))
-    if geometry == ([1, 1], [1, 1], [1, 1], 1) and Winograd.suits(example, weight):
-        return Winograd(weight, bias, _pack_products)
     return _pack_direct(example, weight, bias, *geometry)
 
 
 def _with_fourth_channel(tensor: Tensor) -> Tensor:
     return nn.functional.pad(tensor.permute(0, 2, 3, 1), (0, 1)).permute(0, 3, 1, 2)
-
-
-def _pack_products(example: Tensor, weight: Tensor, groups: int) -> Kernel:
-    return _pack_direct(example, weight, None, [0, 0], [1, 1], [1, 1], groups)
 
 
 def _pack_direct(example: Tensor, weight: Tensor, bias: Tensor | None, *geometry: object) -> Kernel:

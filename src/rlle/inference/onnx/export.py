@@ -13,8 +13,7 @@ from torch.overrides import TorchFunctionMode
 from rlle import __version__
 from rlle.checkpoints.checkpoint import Checkpoint
 from rlle.core.calibration import temper
-from rlle.core.novelty import FUSIONS, LEAST_EPISTEMIC, Scaling
-from rlle.core.patch_novelty import PatchScale
+from rlle.core.novelty import FUSIONS, LEAST_EPISTEMIC
 from rlle.core.prediction import Prediction
 from rlle.core.uncertainty import log_epistemic
 from rlle.errors import RlleError, first_line
@@ -40,11 +39,11 @@ class _ExportedModel(nn.Module):
         self.outputs = ["probabilities", "total", "aleatoric", "epistemic", "novelty"]
         if calibration := self._calibration:
             self.outputs.append("p_value")
-            scores, scaling = calibration.scores["novelty"], calibration.scaling
+            scores = calibration.scores["novelty"]
             if self._in_logs and self._novelty == "epistemic":
                 scores = scores.clamp_min(LEAST_EPISTEMIC).log()
             self._ranked = scores.to(dtype)
-            self._scaling = scaling and _converted(scaling, dtype)
+            self._scales = calibration.scales and calibration.scales.to(dtype)
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
         features, strangeness = self._extract(pixels)
@@ -67,8 +66,9 @@ class _ExportedModel(nn.Module):
         """Return the novelty and what it is ranked by, where the disagreement may be too small for float32."""
         disagreement = log_epistemic(self.heads(features)).clamp_min(math.log(LEAST_EPISTEMIC))
         if self._novelty in FUSIONS and prediction.evidence is not None:
-            evidence = torch.cat([disagreement[:, None], prediction.evidence[:, 1:]], dim=1)
-            prediction = replace(prediction, evidence=evidence).by(self._novelty, self._scaling)
+            parts = torch.cat([disagreement[:, None], prediction.evidence.parts[:, 1:]], dim=1)
+            evidence = replace(prediction.evidence, parts=parts)
+            prediction = replace(prediction, evidence=evidence).by(self._novelty, self._scales)
         return prediction.novelty, disagreement if self._novelty == "epistemic" else prediction.novelty
 
     def expected(self, pixels: Tensor) -> dict[str, Tensor]:
@@ -77,11 +77,6 @@ class _ExportedModel(nn.Module):
             prediction = self._predict(*self._extract(pixels))
         temperature = self._calibration.temperature if self._calibration else 1.0
         return {"probabilities": temper(prediction.log_probs, temperature).exp(), **prediction.scores}
-
-
-def _converted(scaling: Scaling, dtype: torch.dtype) -> Scaling:
-    patches = scaling.patches and PatchScale(scaling.patches.means.to(dtype), scaling.patches.deviation.to(dtype))
-    return Scaling(scaling.mean.to(dtype), scaling.deviation.to(dtype), patches)
 
 
 def _is_small(x: Tensor) -> Tensor:
@@ -140,7 +135,8 @@ def _description(checkpoint: Checkpoint, targets: Targets) -> dict[str, Any]:
     label_set = max_error = None
     if thresholds and thresholds.nonconformity is not None:
         least = (1 - thresholds.nonconformity).clamp_min(0).tolist()
-        label_set = {"coverage": targets.coverage, "least_probability": least if targets.per_class else least[0]}
+        is_shared = len(set(least)) == 1 and not targets.per_class
+        label_set = {"coverage": targets.coverage, "least_probability": least[0] if is_shared else least}
     if thresholds and targets.max_error:
         max_error = {
             "share": targets.max_error,

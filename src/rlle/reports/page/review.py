@@ -12,8 +12,7 @@ from PIL import Image
 
 from rlle.data.items import Item, digest_of
 from rlle.inference.comparison import Comparison, HeatMap
-from rlle.inference.explanation import Part
-from rlle.inference.rows import Score
+from rlle.reports.page.picks import Pick, Review
 from rlle.reports.page.rendering import render, thumbnail
 
 _HEAT_SIDE = 224
@@ -36,32 +35,6 @@ PART_SENTENCES = {
     "patches": "One spot in it is unlike the training images.",
     "total": "The model is unsure what it shows.",
 }
-
-
-@dataclass(frozen=True, kw_only=True)
-class Pick:
-    """An image that gets a card."""
-
-    row: Score
-    digest: bytes
-    ranking: Sequence[int]
-    """The indices of the classes, the likeliest first."""
-    parts: Sequence[Part] = ()
-    given_labels: Sequence[str] = ()
-    """With `--labels`: its label, or all of them if the same image is there under several."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Review:
-    """What a page is about."""
-
-    picks: Sequence[Pick]
-    classes: Sequence[str]
-    unknown: str
-    """The label that `teach` reads as an example of an unknown."""
-    source: str
-    model: Path
-    of_labels: bool
 
 
 @dataclass(frozen=True, kw_only=True)

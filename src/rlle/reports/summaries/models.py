@@ -21,10 +21,10 @@ def model_summary(model: schema.ModelInfo) -> RenderableType:
     resized = f"a short side of {resize}" if isinstance(resize, int) else f"{resize[1]} x {resize[0]}"
     calibrated = "none, so no verdicts"
     if calibration:
-        kind = "labelled" if calibration["labelled"] else "unlabelled"
-        calibrated = f"{calibration['images']:,} {kind} images"
+        calibrated = f"{calibration['images']:,} images"
         if _kind(model).tells_classes_apart:
-            calibrated += f", temperature {calibration['temperature']:.2f}"
+            sets = "with" if calibration["labelled"] else "without"
+            calibrated += f", {sets} label sets, temperature {calibration['temperature']:.2f}"
     return facts_grid(
         [
             ("Checkpoint", f"{model['path']} (format {model['format']}, {model['written_by']})"),
@@ -53,6 +53,7 @@ def finetune_summary(report: schema.CalibrateReport) -> RenderableType:
         [
             *_model_facts(report["model"]),
             *_framing_fact(report),
+            *([("Set aside", listing(report["strays"], 3))] if report["strays"] else []),
             ("Novelty", report["model"]["novelty"]),
             ("Out of fold" if (report["model"]["calibration"] or {}).get("out_of_fold") else "Held out", quality),
             ("Automated", f"{percent(held['ok_share'])} of them are ok{errors}"),
@@ -64,6 +65,8 @@ def finetune_summary(report: schema.CalibrateReport) -> RenderableType:
 
 def export_summary(report: schema.ExportReport) -> RenderableType:
     differences = report["largest_differences"]
+    if not differences:
+        return facts_grid([("Saved", f"{report['path']}, {report['bytes'] / 1e6:.1f} MB, without the table of images")])
     return facts_grid(
         [
             ("Saved", f"{report['path']}, {report['bytes'] / 1e6:.1f} MB"),
@@ -84,7 +87,12 @@ def _framing_fact(report: schema.CalibrateReport) -> list[tuple[str, str]]:
     preprocessing = report["model"]["preprocessing"]
     height, width = preprocessing["size"]
     seen = "all of each picture" if share >= _WHOLE else f"the middle {share:.0%} of a typical picture"
-    return [("Framing", f"{_FRAMED[preprocessing['framing']]} to {width} x {height}, so it sees {seen}")]
+    facts = [("Framing", f"{_FRAMED[preprocessing['framing']]} to {width} x {height}, from {seen}")]
+    patch = report.get("patch_pixels")
+    if isinstance(patch, list):
+        advice = "A much smaller fault may pass; a larger --image-size makes the patches smaller"
+        facts.append(("A patch", f"{patch[0]} x {patch[1]} pixels of a typical picture. {advice}"))
+    return facts
 
 
 def _features_fact(model: schema.ModelInfo) -> list[tuple[str, str]]:
@@ -118,6 +126,8 @@ def _model_facts(model: schema.ModelInfo) -> list[tuple[str, str]]:
     facts.append(("Trained on", f"{training['images']:,} images from {training['data']}"))
     if training["taught"] or training["unknown"]:
         facts.append(("Taught", f"{training['taught']:,} of those images, and {training['unknown']:,} unknowns"))
+    if training["strays"]:
+        facts.append(("Strays", f"{training['strays']:,} images, which neither train nor calibrate"))
     if training["corrected"]:
         facts.append(("Corrected", f"{training['corrected']:,} of the labels"))
     if training["repulsion"] and heads_matter:

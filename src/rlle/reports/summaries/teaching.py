@@ -19,10 +19,13 @@ def teach_summary(report: schema.TeachReport) -> RenderableType:
     taught = report["taught"]
     model = report["model"]
     counts = {"labelled image": taught["images"], "unknown": taught["unknown"], "correction": taught["corrected"]}
+    counts |= {"checked label": taught["checked"], "forgotten image": taught["forgotten"]}
     lesson = ", ".join(f"{count:,} {name}{'s' * (count > 1)}" for name, count in counts.items() if count)
     if not lesson:
         return facts_grid([("Taught", "nothing new"), ("Unchanged", f"{model['path']}, id {model['id']}")])
     facts = [("Taught", lesson)]
+    if taught["images"] + taught["unknown"]:
+        facts.append(("Mistakes", f"the model had {taught['mistakes']:,} of those images wrong"))
     if taught["new_classes"]:
         facts.append(("New classes", listing(taught["new_classes"], 10)))
     facts.append(("Saved", f"{model['path']}, id {model['id']}, after {report['seconds']:.0f} s"))

@@ -1,7 +1,7 @@
 """What a file is, by its name or its first bytes: an image, a picture that rlle can't read, or something else."""
 
 import posixpath
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from rlle.data.images.formats import (
     CONVERT,
@@ -14,8 +14,7 @@ from rlle.data.images.formats import (
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".xlsx", ".xlsm", ".xls", ".ods")
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 
-MISNAMED = "misnamed image"
-BESIDE_SHARDS = "loose image"
+_MISNAMED = "misnamed image"
 _CONTAINER = "archive or shard"
 
 # There is often one of these for each image, so they are not opened to see what they are.
@@ -25,11 +24,6 @@ _ONLY_IN_A_CLASS = {
     "PDF": (".pdf",),
     "NumPy": (".npy",),
     _CONTAINER: (".zip", ".7z", ".rar", ".npz", ".parquet", *TAR_SUFFIXES),
-}
-_ADVICE = {
-    MISNAMED: "A file is read only if its name ends as an image's does, such as in .jpg",
-    BESIDE_SHARDS: "The folder stands for its Parquet shards. To read the images instead, name them with a pattern",
-    _CONTAINER: "Only the source itself is opened, so unpack what lies inside it",
 }
 
 
@@ -54,8 +48,23 @@ def unread_kind(name: str, read_start: Callable[[], bytes], *, in_class: bool) -
         if name.endswith(suffixes):
             return kind
     start = read_start()
-    return unsupported_format(start) or (MISNAMED if looks_like_image(start) else None)
+    return unsupported_format(start) or (_MISNAMED if looks_like_image(start) else None)
 
 
-def advice_for(kind: str) -> str:
-    return _ADVICE.get(kind, f"rlle does not read that format. {CONVERT}")
+def why_unread(kind: str) -> str:
+    if kind == _MISNAMED:
+        return "an image whose name does not end as an image's does, such as in .jpg"
+    if kind == _CONTAINER:
+        return "an archive or shard inside the source; unpack it, or name it as a source"
+    return f"rlle does not read {kind} files. {CONVERT}"
+
+
+def companions(paths: Collection[str]) -> set[str]:
+    """Return the files that only go with an image of the same name, as a camera's raw file goes with its JPEG."""
+    stems = {posixpath.splitext(path)[0] for path in paths if is_image_name(path)}
+    return {path for path in paths if not is_image_name(path) and _is_named_after(path, stems)}
+
+
+def _is_named_after(path: str, stems: set[str]) -> bool:
+    stem, suffix = posixpath.splitext(path)
+    return bool(suffix) and (stem in stems or posixpath.splitext(stem)[0] in stems)

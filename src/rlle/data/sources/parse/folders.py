@@ -10,7 +10,7 @@ from typing import Self
 from rlle.data.images.formats import SIGNATURE_BYTES, looks_like_image
 from rlle.data.items import BrokenItem, EncodedItem, FileItem, Item
 from rlle.data.sources.base import UnreadFile
-from rlle.data.sources.parse.file_kinds import is_hidden, is_image_name, unread_kind
+from rlle.data.sources.parse.file_kinds import companions, is_hidden, is_image_name, unread_kind
 from rlle.errors import first_line
 
 # Paths stay strings here, to be reported as the user wrote them.
@@ -65,8 +65,11 @@ def walk(folder: str, label: str | None = None, above: frozenset[Path] = frozens
     except OSError as error:
         yield BrokenItem(folder, label, f"this folder can't be listed: {first_line(error)}")
         return
+    passed_over = companions([name for name, is_folder in children if not is_folder])
     for name, is_folder in children:
         path = os.path.join(folder, name)
+        if name in passed_over:
+            continue
         if is_folder:
             yield from walk(path, label or name, above | {real})
         elif entry := file_entry(path, label):

@@ -11,7 +11,7 @@ from rlle.data.images.formats import SIGNATURE_BYTES
 from rlle.data.items import EncodedItem, Item
 from rlle.data.sources.base import Listing, Request, UnreadFile
 from rlle.data.sources.parse.archives import in_order_of_name, stored_members
-from rlle.data.sources.parse.file_kinds import is_image_name, unread_kind
+from rlle.data.sources.parse.file_kinds import companions, is_image_name, unread_kind
 from rlle.data.sources.resolve.layouts import tree_listing
 from rlle.data.sources.resolve.webdataset import label_samples
 from rlle.errors import UnreadableImageError, listing
@@ -51,8 +51,9 @@ class _ArchiveFolder:
             yield item if item.label or votes[folder] < 0 else replace(item, label=folder)
 
     def unread_files(self) -> Iterator[UnreadFile]:
+        passed_over = companions([item.path for _, item in self.members])
         for parts, item in self.members:
-            if not is_image_name(parts[-1]):
+            if not is_image_name(parts[-1]) and item.path not in passed_over:
                 kind = unread_kind(parts[-1], partial(_read_start, item), in_class=len(parts) > 1)
                 if kind:
                     yield UnreadFile(item.path, kind)

@@ -8,8 +8,9 @@ from itertools import chain, islice
 from pathlib import Path
 
 from rlle.data.items import FileItem, Item
+from rlle.data.pages import TIFF_SUFFIXES, pages_of
 from rlle.data.sources.base import Listing, Request, UnreadFile
-from rlle.data.sources.parse.file_kinds import BESIDE_SHARDS, TABLE_SUFFIXES, TAR_SUFFIXES
+from rlle.data.sources.parse.file_kinds import TABLE_SUFFIXES, TAR_SUFFIXES, companions
 from rlle.data.sources.parse.folders import Folder, file_entry, walk
 from rlle.data.sources.resolve.archives import archive_listing
 from rlle.data.sources.resolve.arrays import npz_listing
@@ -66,6 +67,7 @@ def pattern_listings(matches: list[str], pattern: str, request: Request) -> Iter
     has_label = LABEL in pattern
     labels = labels_in(selection.paths, pattern) if has_label else [None] * len(selection.paths)
     yield Listing(splits=selection.splits, origins=["the names"] if has_label else [])
+    passed_over = companions(selection.paths)
     for path, label in zip(selection.paths, labels, strict=True):
         name = Path(path).name
         if Path(path).is_dir():
@@ -77,7 +79,7 @@ def pattern_listings(matches: list[str], pattern: str, request: Request) -> Iter
         elif reader := _reader(path):
             found = reader(path, selection.request)
             yield replace(found, entries=_labelled(found.entries, label), classes=()) if label else found
-        elif entry := file_entry(path, label or Path(path).parent.name or None):
+        elif path not in passed_over and (entry := file_entry(path, label or Path(path).parent.name or None)):
             yield Listing([entry])
 
 
@@ -101,7 +103,9 @@ def _folder_listings(path: str, request: Request) -> Iterator[Listing]:
         return
     selection = _of_the_split(shards, path, request)
     _check_one_set(selection.paths, path)
-    yield Listing([UnreadFile(figure.path, BESIDE_SHARDS) for figure in figures], splits=selection.splits)
+    shown = listing((figure.path for figure in figures), 3)
+    warnings = [f"{path} stands for its Parquet shards, so these images are not read: {shown}."] if figures else []
+    yield Listing(splits=selection.splits, warnings=warnings)
     for shard in selection.paths:
         yield from path_listings(shard, selection.request)
 
@@ -148,11 +152,15 @@ def _with_members(rows: Iterable[Item | UnreadFile]) -> Iterator[Item | UnreadFi
         yield replace(members[holder].get(row.path, row), label=row.label, columns=row.columns)
 
 
+def _page_listing(path: str, _: Request) -> Listing:
+    return Listing(pages_of(FileItem(path, None)))
+
+
 def _holder(path: str) -> tuple[str, Reader] | None:
     """Return the file before a `#` that holds many images, with its reader."""
     for mark in re.finditer("#", path):
         holder = path[: mark.start()]
-        reader = _reader(holder)
+        reader = _page_listing if holder.lower().endswith(TIFF_SUFFIXES) else _reader(holder)
         if reader and Path(holder).is_file():
             return holder, reader
     return None

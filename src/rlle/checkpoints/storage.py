@@ -176,7 +176,8 @@ def _bank(metadata: Metadata, tensors: Tensors, classifier: Classifier, table: S
             raise ValueError("its novelty needs a bank of patches, and it has none")
         return None
     layer = PatchLayer(record.layer, record.rows, record.columns, record.channels)
-    bank = _part(PatchBank, _under(BANK, tensors), layer=layer)
+    own = _under(BANK, tensors)
+    bank = _part(PatchBank, own, layer=layer, spreads=own.get("spreads"))
     has_layer = layer.name in dict(classifier.backbone.named_modules())
     has_strangeness = table is None or table.tensors["strangeness"].shape == (len(table.roles), bank.section_count)
     if not (has_layer and has_strangeness and bank.fits(classifier.heads.classes)):

@@ -1,11 +1,13 @@
 """A sample of the training images' patches, and how far new patches are from it.
 
-This is PatchCore's idea (Roth et al., 2022), with two changes. No patch is chosen to stand for others, so leaving an
-image's own patches out gives the distance that a new image would have; a greedy coreset would be left with holes. And
-each class has its own section, so that the patches of a known defect don't make it look usual on a good part.
+This is PatchCore's idea (Roth et al., 2022), with three changes. No patch is chosen to stand for others, so leaving an
+image's own patches out gives the distance that a new image would have; a greedy coreset would be left with holes.
+Each class has its own section, so that the patches of a known defect don't make it look usual on a good part. And a
+distance counts relative to how far apart the patches lie in that region.
 """
 
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -19,6 +21,8 @@ _LEAST_PER_SECTION = 32
 # Several neighbours, so that one blemish among the training patches does not excuse every defect like it.
 _NEIGHBOURS = 3
 _STRANGEST_PATCHES = 3
+_SPREAD_NEIGHBOURS = 8
+_LEAST_REACH = 1e-3  # Patches are kept in float16.
 # A random draw alone would miss what is rare but normal, such as a sticker on some parts.
 _RARE_SHARE = 0.25
 _ADDED_PER_IMAGE = 16
@@ -73,6 +77,7 @@ class BankSearch:
     offsets: Tensor  # [patches, channels]
     centre: Tensor  # float32 [channels]
     section_sizes: list[int]
+    spreads: Tensor | None  # float32 [patches]
 
     def distances(self, vectors: Tensor) -> Tensor:
         """Return each patch's distance to each section, [images, rows, columns, sections].
@@ -83,9 +88,16 @@ class BankSearch:
             vectors: What `patch_vectors` gave.
         """
         products = vectors.to(self.offsets.dtype) @ self.offsets.T
-        parts = products.split(self.section_sizes, dim=3)
-        distances = torch.stack([nearest_distances(part if part.shape[3] else products) for part in parts], dim=3)
-        return distances - (vectors.float() * self.centre).sum(3, keepdim=True)
+        shared = (vectors.float() * self.centre).sum(3)
+        sections = []
+        for start, end in pairwise(accumulate([0, *self.section_sizes])):
+            own = slice(start, end) if end > start else slice(0, len(self.offsets))
+            nearest = products[..., own].topk(min(_NEIGHBOURS, own.stop - own.start))
+            distances = 1 - nearest.values.float().mean(3) - shared
+            sections.append(
+                distances if self.spreads is None else distances / self.spreads[own][nearest.indices].mean(3)
+            )
+        return torch.stack(sections, dim=3)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +107,7 @@ class PatchBank:
     sections: Tensor  # [patches]: each patch's class, or 0 if the classes share one section
     owners: Tensor  # [patches]: a number that stands for the image that each patch came from
     decisive: Tensor  # bool [sections]: the classes whose strangeness counts in full
+    spreads: Tensor | None = None  # float32 [patches]: see `with_spreads`; None in format 4
 
     @property
     def section_count(self) -> int:
@@ -102,7 +115,7 @@ class PatchBank:
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        return {"patches": self.patches, "sections": self.sections, "owners": self.owners, "decisive": self.decisive}
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     def fits(self, classes: int) -> bool:
         """Say whether the tensors, as a file gave them, are a bank for a model with this many `classes`."""
@@ -111,6 +124,8 @@ class PatchBank:
         if self.decisive.shape not in ((1,), (classes,)):
             return False
         if not self.sections.shape == self.owners.shape == self.patches.shape[:1]:
+            return False
+        if self.spreads is not None and self.spreads.shape != self.owners.shape:
             return False
         types = (self.patches.dtype, self.sections.dtype, self.owners.dtype, self.decisive.dtype)
         if types != (torch.float16, torch.int64, torch.int64, torch.bool):
@@ -126,7 +141,8 @@ class PatchBank:
         """Prepare the bank for comparing patches with it, on that `device` and in that `dtype`."""
         patches = self.patches.float()
         centre = patches.mean(0)
-        return BankSearch((patches - centre).to(device, dtype), centre.to(device), self.section_sizes)
+        spreads = None if self.spreads is None else self.spreads.to(device)
+        return BankSearch((patches - centre).to(device, dtype), centre.to(device), self.section_sizes, spreads)
 
     @property
     def section_sizes(self) -> list[int]:
@@ -137,7 +153,30 @@ class PatchBank:
         kept = ~torch.isin(self.owners, owners)
         if kept.all() or not kept.any():
             return self
-        return replace(self, patches=self.patches[kept], sections=self.sections[kept], owners=self.owners[kept])
+        columns = {name: tensor[kept] for name, tensor in self.tensors.items() if name != "decisive"}
+        return replace(self, **columns)  # type: ignore[arg-type]
+
+    def with_spreads(self, groups: Tensor, clusters: Tensor) -> "PatchBank":
+        """Measure how far apart the patches lie around each one, where 1 is usual for its kind of image.
+
+        Distances count relative to that, as in the local outlier factor. Edges and print differ from picture to
+        picture, and would else drown a missing screw, whose place looks almost like the plain board.
+
+        Args:
+            groups: That of each patch's image, [patches].
+            clusters: Likewise.
+        """
+        spreads = torch.ones(len(self.patches))
+        for cluster in clusters.unique():
+            own = clusters == cluster
+            if groups[own].unique().numel() < 2 or own.sum() <= _SPREAD_NEIGHBOURS:
+                continue
+            points = self.patches[own].float()
+            cosines = (points @ points.T).masked_fill_(groups[own, None] == groups[own], -1)
+            reach = nearest_distances(cosines).clamp_min(0)
+            around = torch.column_stack([reach, reach[cosines.topk(_SPREAD_NEIGHBOURS).indices]]).median(1).values
+            spreads[own] = (1 + around / around.mean().clamp_min(_LEAST_REACH)) / 2
+        return replace(self, spreads=spreads)
 
     def regrouped(self, sections: Tensor, count: int) -> "PatchBank":
         """Return the bank with its patches in other `sections` [patches], of `count` in all. None is decisive."""

@@ -104,7 +104,8 @@ def with_new_bank(
         kept = (~marks).nonzero()[:, 0].tolist()
         sample, vectors, clusters = [sample[at] for at in kept], rows_of(vectors, kept), clusters[kept]
     training = _training_patches(sample, vectors, classes, count)
-    model = replace(model, bank=draw_bank(layer, training, count, seed, kinds=len(clusters.unique())))
+    bank = draw_bank(layer, training, count, seed, kinds=len(clusters.unique()))
+    model = replace(model, bank=_with_spreads(bank, model, sample))
     table = table.put(Measure(model, table, extractor).of_patches(sample, vectors))
     others = [row for row in table.having(*CALIBRATES) if row.strangeness is None]
     return model, with_measured(model, table, others, extractor, finds_strays=finds_strays)
@@ -163,9 +164,14 @@ def with_changed_bank(
     if by_class:  # A few images of a new class are no reason to stop looking for cracks on the others.
         decisive = set(compress(old.classifier.classes, old.bank.decisive.tolist()))
         bank = replace(bank, decisive=torch.tensor([name in decisive for name in classes]))
-    new = replace(new, bank=bank)
+    has_changed = not torch.equal(bank.owners, old.bank.owners) or not torch.equal(bank.sections, old.bank.sections)
+    new = replace(new, bank=replace(bank, spreads=old.bank.spreads))
+    if has_changed and old.bank.spreads is not None:
+        training = table.having(*TRAINS)
+        new = replace(new, clusters=clusters_of(new, training))
+        new = replace(new, bank=_with_spreads(bank, new, training))
     measure = Measure(new, table, extractor)
-    if sample or len(bank.patches) != len(old.bank.patches) or not torch.equal(bank.sections, old.bank.sections):
+    if has_changed:
         at_hand = {row.digest for row in present}
         earlier = [row for row in table if row.sets_threshold and row.digest not in at_hand]
         table = table.put(_measured_again(earlier, measure, old, places, extractor.compute.workers))
@@ -192,6 +198,13 @@ def _measured_again(rows: Sequence[Row], measure: Measure, old: Checkpoint, plac
         len(lacking),
     )
     return measured
+
+
+def _with_spreads(bank: PatchBank, model: Checkpoint, rows: Sequence[Row]) -> PatchBank:
+    """`rows` holds the images that its patches came from."""
+    place = {owner_number(row.digest): at for at, row in enumerate(rows)}
+    images = torch.tensor([place.get(owner, 0) for owner in bank.owners.tolist()])
+    return bank.with_spreads(group_numbers(rows)[images], _cluster_of_each(model, rows)[images])
 
 
 def _cluster_of_each(model: Checkpoint, rows: Sequence[Row]) -> Tensor:
@@ -230,7 +243,10 @@ def _following_labels(bank: PatchBank, table: ImageTable, classes: Sequence[str]
     training = table.having(*TRAINS)
     numbers = [owner_number(row.digest) for row in training]
     section_by_owner = dict(zip(numbers, _sections(training, classes, count).tolist(), strict=True))
-    bank = bank.without(torch.tensor(sorted(set(bank.owners.tolist()) - section_by_owner.keys()), dtype=torch.long))
+    gone = set(bank.owners.tolist()) - section_by_owner.keys()
+    if len(gone) == len(bank.owners.unique()):
+        raise InputError("That would leave none of the images that the model's patches came from. Run `rlle finetune`.")
+    bank = bank.without(torch.tensor(sorted(gone), dtype=torch.long))
     return bank.regrouped(torch.tensor([section_by_owner.get(owner, 0) for owner in bank.owners.tolist()]), count)
 
 

@@ -37,5 +37,6 @@ def patches_key(features: str, patch_tap: PatchTap) -> str:
     """Return the key of what the tap gives, beside the features that have the key `features`."""
     parts = [features, code_digest(_PATCH_PIPELINE), str(patch_tap.layer)]
     if patch_tap.bank:
-        parts += [fingerprint({"patches": patch_tap.bank.patches}), str(patch_tap.bank.section_sizes)]
+        searched = {name: tensor for name, tensor in patch_tap.bank.tensors.items() if name in ("patches", "spreads")}
+        parts += [fingerprint(searched), str(patch_tap.bank.section_sizes)]
     return digest_of(*parts).hex()

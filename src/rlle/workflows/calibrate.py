@@ -94,7 +94,7 @@ def _choose_images(source: Source, scorer: Scorer, settings: CalibrateSettings) 
     read = keeping_patches(extractor) if model.bank else extractor.extract
     features = without_contradictions(read(items, "Calibration images").require_any(source.name))
     groups = groups_by_digest([features], named) if named else {}
-    chosen = offer_images(scorer.checkpoint, features, groups, source.name)
+    chosen = offer_images(scorer.checkpoint, features, groups, source.name, scorer.compute.precision)
     if not chosen.rows:
         raise InputError(f"The model has trained on every image of {source.name}, or on its group. Name other images.")
     if model.bank:

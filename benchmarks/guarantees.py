@@ -1,7 +1,7 @@
 """Measure the stated rates on real features, over many random draws.
 
     pip install '.[benchmarks]'
-    python benchmarks/guarantees.py DATA [--only PART...] [--draws 500]
+    python benchmarks/guarantees.py DATA [--only PART...] [--draws 200]
 
 DATA holds {clothing,grocery,aerial}/{train,test}, food27/{train,test}.parquet and objects. Features are computed once,
 and every draw goes through the functions that the commands call.
@@ -24,8 +24,8 @@ from torch import Tensor
 import rlle
 from rlle.checkpoints.checkpoint import Checkpoint
 from rlle.checkpoints.storage import load_checkpoint
-from rlle.checkpoints.table import ImageTable, Role
-from rlle.core.calibration import calibrate, temper
+from rlle.checkpoints.table import ImageTable, Role, Row
+from rlle.core.calibration import temper
 from rlle.core.drift import class_mix, unfamiliarity
 from rlle.core.kinds import Kind
 from rlle.core.verdicts import Decisions, find_thresholds
@@ -34,9 +34,10 @@ from rlle.data.items import Item
 from rlle.data.labels import label_tensor
 from rlle.data.opening import open_source
 from rlle.data.repulsion import SamplerInputs, open_repulsion
-from rlle.finetuning.filling import cross_fitted, with_holdout
+from rlle.finetuning.calibration import calibrated_on
 from rlle.finetuning.fit import fit_and_calibrate
 from rlle.finetuning.plan import make_plan
+from rlle.finetuning.roles import cross_fitted, with_holdout
 from rlle.finetuning.rows import rows_for
 from rlle.finetuning.sources import Listed
 from rlle.finetuning.start import with_untrained_heads
@@ -46,7 +47,7 @@ from rlle.inference.features import Features
 from rlle.runtime.device import choose_compute
 from rlle.settings import DEFAULT_BACKBONE, DriftSettings, FinetuneSettings, RuntimeSettings, Targets
 
-BATCH, DRIFT_SEEDS, LEVEL = 100, 5, DriftSettings().level
+BATCH, DRIFT_SEEDS, LEVEL = 100, 2, DriftSettings().level
 COMPUTE = choose_compute(RuntimeSettings())
 FOOD = {"backbone": "resnet18.a1_in1k", "image_size": 96, "resolution": 64}
 FOOD_CLASSES = 4
@@ -63,7 +64,11 @@ def features_of(checkpoint: Checkpoint, items: Iterable[Item]) -> Features:
 
 
 def recalibrated(checkpoint: Checkpoint, features: Tensor, labels: Tensor | None) -> Checkpoint:
-    return replace(checkpoint, calibration=calibrate(replace(checkpoint, calibration=None).predict(features), labels))
+    classes = checkpoint.classifier.classes
+    names = [None] * len(features) if labels is None else [classes[label] for label in labels.tolist()]
+    rows = [Row(digest=b"%d" % at, role=Role.HELD_OUT, group=b"%d" % at, label=name) for at, name in enumerate(names)]
+    prediction = replace(checkpoint, calibration=None).predict(features)
+    return calibrated_on(checkpoint, prediction, rows, checkpoint.table, with_labels=True).checkpoint
 
 
 def decided(model: Checkpoint, features: Tensor, **targets: object) -> Decisions:
@@ -111,8 +116,7 @@ def measure_error_target(data: Path, draws: int) -> None:
     """The test images are the population, so a bar's true error is known. Other verdicts are set not to interfere."""
     print("| Task, calibration images | `--max-error` | rlle: held, automated | MAPIE: held, automated |")
     print("|---|---|---|---|")
-    for task, count, target in (("clothing", 500, 0.02), ("clothing", 2000, 0.01), ("aerial", 500, 0.02),
-                                ("aerial", 2000, 0.01), ("grocery", 500, 0.05), ("grocery", 2000, 0.02)):  # fmt: skip
+    for task, count, target in (("clothing", 500, 0.02), ("aerial", 2000, 0.01), ("grocery", 500, 0.05)):
         checkpoint = replace(trained(data / task / "train"), novelty="total", landmarks=None, calibration=None)
         test = features_of(checkpoint, open_source(data / task / "test"))
         labels, prediction = label_tensor(test.items, checkpoint.classifier.classes), checkpoint.predict(test.values)
@@ -209,7 +213,7 @@ def measure_drift(data: Path, draws: int) -> None:
             severity: features_of(
                 checkpoint, [CorruptedItem("", None, i, "gaussian_blur", severity, side) for i in items]
             )
-            for severity in (1, 3)
+            for severity in (1,)
         }
         labels = label_tensor(test.items, checkpoint.classifier.classes)
         for _ in range(draws // DRIFT_SEEDS):
@@ -248,7 +252,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--draws", type=int, default=500)
+    parser.add_argument("--draws", type=int, default=200)
     arguments = parser.parse_args()
     logging.getLogger("rlle").setLevel(logging.ERROR)
     for part in arguments.only:

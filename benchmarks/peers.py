@@ -1,4 +1,4 @@
-"""The scores of pytorch-ood and laplace-torch, on the features that rlle sees."""
+"""The scores of pytorch-ood, on the features that rlle sees."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,6 @@ from pytorch_ood import detector
 from pytorch_ood.loss import OutlierExposureLoss
 from torch import Tensor, nn
 from torch.nn.functional import normalize
-from torch.utils.data import DataLoader, TensorDataset
 
 from rlle.finetuning.training.schedule import Schedule
 
@@ -54,24 +53,3 @@ def linear_head(features: Tensor, labels: Tensor, seed: int, outliers: Tensor | 
 
 def outlier_exposure(features: Tensor, labels: Tensor, outliers: Tensor, seed: int) -> Scorer:
     return torch.no_grad()(detector.MaxSoftmax(linear_head(features, labels, seed, outliers)).predict)
-
-
-class LaplaceTorch:
-    """Its default: last layer, Kronecker factors, and the prior that maximises the marginal likelihood."""
-
-    def __init__(self, head: nn.Linear, features: Tensor, labels: Tensor) -> None:
-        from laplace import Laplace  # Only the scripts that use it need it.
-
-        self._posterior = Laplace(nn.Sequential(nn.Identity(), head), "classification")
-        self._posterior.fit(DataLoader(TensorDataset(features, labels), batch_size=len(labels)))
-        self._posterior.optimize_prior_precision(n_steps=300)
-
-    def predictive(self, features: Tensor) -> Tensor:
-        return torch.cat([self._posterior(batch).detach() for batch in features.split(16)])
-
-    def mutual_information(self, features: Tensor) -> Tensor:
-        """From 100 samples of the last layer's weights."""
-        probs = (
-            self._posterior.predictive_samples(features, pred_type="nn").detach().double()
-        )  # [samples, images, classes]
-        return torch.special.entr(probs.mean(0)).sum(1) - torch.special.entr(probs).sum(2).mean(0)

@@ -1,10 +1,9 @@
-"""What repulsion does on a large task, at the default weight and at 1/N.
+"""What repulsion does in joint mode on a large task, under the paper's loss and under rlle's.
 
-    python benchmarks/repulsion.py DATA [--seeds 1] [--joint]
+    python benchmarks/repulsion.py DATA [--seeds 1]
 
-DATA holds food27/{train,test,unseen,imagenet}.parquet, textures, objects and scenes. The backbone is a frozen ResNet-18
-at 96 pixels. With --joint, it trains for one epoch at 64, under the paper's loss and under rlle's.
-Far is the mean of objects and scenes, brought down to the task's 64 pixels.
+DATA holds food27/{train,test,unseen}.parquet, textures, objects and scenes. A ResNet-18 trains for one epoch at 64
+pixels. Far is the mean of objects and scenes, brought down to that size.
 """
 
 import argparse
@@ -18,8 +17,9 @@ import rlle
 
 
 def measure(data: Path, model: Path, **options: object) -> list[float]:
-    network = {"backbone": "resnet18.a1_in1k", "image_size": 96, "resolution": 64, "mode": "heads"}
-    rlle.finetune(data=data / "food27/train.parquet", output=model, **network | options)
+    network = {"backbone": "resnet18.a1_in1k", "image_size": 64, "resolution": 64}
+    training = {"mode": "joint", "epochs": 1, "backbone_lr": 1e-4}
+    rlle.finetune(data=data / "food27/train.parquet", output=model, **network | training | options)
     ood = {"objects": data / "objects", "scenes": data / "scenes", "near": data / "food27/unseen.parquet"}
     report = rlle.evaluate(data / "food27/test.parquet", model=model, ood=ood)
     figures = [report["in_distribution"]["accuracy"]]
@@ -33,23 +33,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--seeds", type=int, default=1)
-    parser.add_argument("--joint", action="store_true")
     arguments = parser.parse_args()
     logging.getLogger("rlle").setLevel(logging.ERROR)
-    textures, imagenet = arguments.data / "textures", arguments.data / "food27/imagenet.parquet"
+    textures = arguments.data / "textures"
     rows = {
         "`lle`": {"method": "lle"},
         "textures": {"repulsion": textures},
-        "ImageNet": {"repulsion": imagenet},
-        "ImageNet, at 1/N": {"repulsion": imagenet, "repulsion_weight": "1/N"},
+        "textures, with the paper's loss": {"repulsion": textures, "exposure_weight": 0},
     }
-    if arguments.joint:
-        joint = {"mode": "joint", "image_size": 64, "epochs": 1, "backbone_lr": 1e-4}
-        rows = {
-            "`lle`": joint | {"method": "lle"},
-            "textures": joint | {"repulsion": textures},
-            "textures, with the paper's loss": joint | {"repulsion": textures, "exposure_weight": 0},
-        }
     print("| Repulsion | Accuracy | `epistemic`, far | near | `novelty`, far | near | Far error removed |")
     print("|---" * 7 + "|")
     with TemporaryDirectory() as work:

@@ -1,118 +1,120 @@
-"""Whether `teach` reports its gain truly, and how its time grows with the model.
+"""What one round of `serve --keep`, `review` and `teach` gains, and how the time of `teach` grows with the model.
 
-python benchmarks/teaching.py DATA [--only gain] [--only speed]
+    pip install '.[serve]' httpx
+    python benchmarks/teaching.py DATA [--only loop speed] [--seeds 3]
+
+DATA holds {clothing,grocery,steel,aerial}/{train,test,unseen} and food27/{train,unseen}.parquet. Half of `test` and
+`unseen` goes to the server, the picks get their true labels, and the other half is measured.
 """
 
-import argparse
-import logging
-import re
+import resource
 import shutil
 import subprocess
 import sys
-import time
-from collections import defaultdict
 from pathlib import Path
-from statistics import median
-from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import numpy as np
 import pyarrow.parquet
+from fastapi.testclient import TestClient
+from tables import TASKS, Bench, Figures, run, shuffled
 
 import rlle
+from rlle.core.copies import representatives
+from rlle.data.items import FileItem
+from rlle.data.kept import kept_name
+from rlle.inference.comparison import Comparison
+from rlle.inference.scorer import Scorer
+from rlle.inference.shots import groups_of_shots
+from rlle.server.app import create_app
+from rlle.settings import ScorerSettings
+from rlle.settings.serving import ServeSettings
 
-RULE = r"tile(\d+)"
-SEEDS = 6
-KNOWN = ("good", "blowhole")
+PICKS = 30
+FILES_IN_A_REQUEST = 32
 SIZES = (1_500, 15_000)
-LESSON_IMAGES = 30
-REPEATS = 3
 FOOD = {"backbone": "resnet18.a1_in1k", "image_size": 64, "resolution": 64}
 
 
-def tiles_by_number(files: list[Path]) -> list[list[Path]]:
-    tiles = defaultdict(list)
-    for file in sorted(files):
-        tiles[re.findall(RULE, file.name)[0]].append(file)
-    return list(tiles.values())
+def kept_by_the_server(model: Path, files: list[Path], folder: Path) -> dict[Path, Path]:
+    """Return the copy that the server kept of each file, if it did."""
+    shutil.rmtree(folder, ignore_errors=True)
+    with TestClient(create_app(ServeSettings(model=str(model), keep=str(folder)))) as client:
+        for start in range(0, len(files), FILES_IN_A_REQUEST):
+            uploads = [("files", (file.name, file.read_bytes())) for file in files[start : start + FILES_IN_A_REQUEST]]
+            client.post("/score", files=uploads).raise_for_status()
+    copies = {copy.name: copy for copy in folder.rglob("*.*")}
+    return {file: copies[name] for file in files if (name := kept_name(file.read_bytes())) in copies}
 
 
-def write_table(path: Path, files: list[Path]) -> Path:
-    path.write_text("path,label\n" + "".join(f"{file.absolute()},{file.parent.name}\n" for file in files))
-    return path
+def reviewed(bench: Bench, model: Path, kept: dict[Path, Path]) -> list[Path]:
+    """The cards' pictures and heat maps would take most of the time, and decide nothing."""
+    originals = {str(copy): file for file, copy in kept.items()}
+    with patch("rlle.reports.page.choosing.compare", lambda shown, *_, **__: [Comparison(None, None, [])] * len(shown)):
+        rows = rlle.review(*originals, model=model, n=PICKS, output=bench.work / "review.html")
+    return [originals[row.path] for row in rows]
 
 
-def caught(model: Path, files: list[Path]) -> float:
-    """`evaluate` goes through the cache. To it, the share of a set that is unknown is the false-alarm rate."""
-    listing = model.with_name("fresh.txt")
-    listing.write_text("".join(f"{file.absolute()}\n" for file in files))
-    return rlle.evaluate(listing, model=model)["in_distribution"]["false_alarm_rate"]
+def strangest(model: Path, pool: list[Path]) -> list[Path]:
+    """The picks of 0.4.0: the most novel of the images that were unknown, without near-copies."""
+    scorer = Scorer.from_settings(ScorerSettings(model=str(model)))
+    images = scorer.features([FileItem(str(file), None) for file in pool], "pool", None)
+    images = images.where(scorer.score_set(images, "pool").unknown.tolist())
+    novelty = scorer.predict(images).novelty
+    groups = groups_of_shots(images, novelty, PICKS, scorer)
+    rows = representatives(novelty, images.values, PICKS, scorer.checkpoint.landmarks.anchors, groups)
+    return [Path(images.items[row].path) for row in rows]
 
 
-def measure_gain(data: Path, work: Path, backbone: str) -> None:
-    """The model knows two classes. It is taught half of the tiles of the other defects, and the rest are fresh."""
-    files = [file for file in (data / "tiles").glob("*/*/*") if file.parts[-3] != "masks"]
-    known = [file for file in files if file.parent.name in KNOWN and file.parts[-3] == "train"]
-    tiles = tiles_by_number([file for file in files if file.parent.name not in KNOWN])
-    training = write_table(work / "train.csv", known)
-    print("| Seed | Tiles taught | Reported gain in unknowns caught | Gain on fresh tiles | Inside |")
-    print("|---|---|---|---|---|")
-    for seed in range(SEEDS):
-        old = work / "old.safetensors"
-        new = work / "new.safetensors"
-        rlle.finetune(data=training, backbone=backbone, framing="squash", groups=RULE, seed=seed, output=old)
-        order = np.random.default_rng(seed).permutation(len(tiles))
-        taught, fresh = ([file for at in half for file in tiles[at]] for half in np.array_split(order, 2))
-        report = rlle.teach(unknown=write_table(work / "lesson.csv", taught), model=old, output=new)
-        compared = report["comparison"]["unknowns_caught"]
-        change = compared["change"]
-        gain = caught(new, fresh) - caught(old, fresh)
-        reported = f"{100 * change['value']:+.0f} ({100 * change['low']:+.0f} to {100 * change['high']:+.0f})"
-        inside = "yes" if change["low"] <= gain <= change["high"] else "no"
-        print(f"| {seed} | {compared['groups']} | {reported} | {100 * gain:+.0f} | {inside} |", flush=True)
+def loop(bench: Bench, seed: int) -> Figures:
+    model = bench.work / "model.safetensors"
+    taught = bench.work / "taught.safetensors"
+    for task in TASKS:
+        rlle.finetune(**bench.options, data=bench.data / task / "train", seed=seed, output=model)
+        test = shuffled(bench.files(f"{task}/test/*/*"), seed)
+        unseen = shuffled(bench.files(f"{task}/unseen/**/*"), seed)
+        known, strange = test[::2], unseen[::2]
+        sets = {"data": bench.table(test[1::2], "test.csv"), "ood": {"near": bench.table(unseen[1::2], "near.csv")}}
+        kept = kept_by_the_server(model, shuffled([*known, *strange], seed), bench.work / "inbox")
+        pools = {"a tenth": [*known, *strange[: len(known) // 9]], "a third": [*known[: 2 * len(strange)], *strange]}
+        for share, pool in pools.items():
+            picks = {
+                "Nothing": [],
+                "`review`": reviewed(bench, model, {file: kept[file] for file in pool if file in kept}),
+                "The strangest, as in 0.4.0": strangest(model, pool),
+                "At random": shuffled(pool, seed)[:PICKS],
+            }
+            for title, files in picks.items():
+                if files:
+                    answers = {file: "unknown" if file in strange else file.parent.name for file in files}
+                    rlle.teach(bench.table(answers), model=model, output=taught)
+                report = rlle.evaluate(**sets, model=taught if files else model)
+                yield title, f"Caught, {share} unknown", 100 * report["ood"]["near"]["caught"]
+                yield title, f"False alarms, {share}", 100 * report["in_distribution"]["false_alarm_rate"]
 
 
-def measure_speed(data: Path, work: Path) -> None:
-    """Time the whole command, for a lesson of 30 examples of unknowns, with their features cached."""
-    food = pyarrow.parquet.read_table(data / "food27/train.parquet")
-    order = np.random.default_rng(0).permutation(len(food))
-    unseen = pyarrow.parquet.read_table(data / "food27/unseen.parquet")
-    pyarrow.parquet.write_table(
-        unseen.take(np.arange(0, len(unseen), len(unseen) // LESSON_IMAGES)), work / "new.parquet"
-    )
-    seconds = defaultdict(list)
+def speed(bench: Bench, seed: int) -> Figures:
+    """The CPU time of the whole command, for a lesson of 30 examples of unknowns."""
+    lesson = bench.work / "lesson.parquet"
+    unseen = pyarrow.parquet.read_table(bench.data / "food27/unseen.parquet")
+    pyarrow.parquet.write_table(unseen.take(shuffled(range(len(unseen)), seed)[:PICKS]), lesson)
+    seconds = []
     for size in SIZES:
-        pyarrow.parquet.write_table(food.take(np.sort(order[:size])), work / f"{size}.parquet")
-        rlle.finetune(**FOOD, data=work / f"{size}.parquet", output=work / f"{size}.safetensors")
-    for _ in range(REPEATS):
-        for size in SIZES:
-            shutil.copy(work / f"{size}.safetensors", work / f"{size}-taught.safetensors")
-            flags = ["--unknown", work / "new.parquet", "--model", work / f"{size}-taught.safetensors"]
-            started = time.perf_counter()
-            subprocess.run([sys.executable, "-m", "rlle", "teach", *flags], check=True, capture_output=True)
-            seconds[size].append(time.perf_counter() - started)
-    print("| Training images | `teach` | Ratio | Accuracy before, after |\n|---|---|---|---|")
-    for size in SIZES:
-        models = {"model": work / f"{size}-taught.safetensors", "against": work / f"{size}.safetensors"}
-        report = rlle.evaluate(data / "food27/test.parquet", **models)
-        after = report["in_distribution"]["accuracy"]
-        before = after - report["change"]["accuracy"]["value"]
-        ratio = median(seconds[size]) / median(seconds[SIZES[0]])
-        print(f"| {size:,} | {median(seconds[size]):.1f} s | {ratio:.2f} | {before:.1%}, {after:.1%} |")
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--only", action="append", choices=["gain", "speed"])
-    parser.add_argument("--backbone", default="dinov2-small", help="For the gain.")
-    arguments = parser.parse_args()
-    logging.getLogger("rlle").setLevel(logging.ERROR)
-    with TemporaryDirectory() as work:
-        if "gain" in (arguments.only or ["gain"]):
-            measure_gain(arguments.data, Path(work), arguments.backbone)
-        if "speed" in (arguments.only or ["speed"]):
-            measure_speed(arguments.data, Path(work))
+        model = bench.work / f"{size}.safetensors"
+        if not model.exists():
+            food = pyarrow.parquet.read_table(bench.data / "food27/train.parquet")
+            pyarrow.parquet.write_table(
+                food.take(np.sort(shuffled(range(len(food)), 0)[:size])), bench.work / "food.parquet"
+            )
+            rlle.finetune(**FOOD, data=bench.work / "food.parquet", output=model)
+        (bench.work / "taught.safetensors").unlink(missing_ok=True)
+        flags = ["--unknown", lesson, "--model", model, "-o", bench.work / "taught.safetensors"]
+        before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+        subprocess.run([sys.executable, "-m", "rlle", "teach", *flags], check=True, capture_output=True)
+        seconds.append(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before)
+        yield f"{size:,} images", "CPU seconds", seconds[-1]
+        yield f"{size:,} images", "In % of the first", 100 * seconds[-1] / seconds[0]
 
 
 if __name__ == "__main__":
-    main()
+    run(__doc__, {"loop": loop, "speed": speed})

@@ -10,7 +10,7 @@ import sys
 import threading
 import zlib
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -27,7 +27,9 @@ from torchvision.models.resnet import BasicBlock
 from rlle.checkpoints.checkpoint import Checkpoint
 from rlle.checkpoints.storage import load_checkpoint
 from rlle.checkpoints.tensors import checksum
+from rlle.checkpoints.whereabouts import located
 from rlle.cli.main import app, main
+from rlle.core.calibration import Calibration, LabelCalibration, fit_temperature, out_of_fold_log_probs
 from rlle.core.heads import Heads
 from rlle.core.kinds import Kind
 from rlle.core.verdicts import find_thresholds
@@ -208,12 +210,21 @@ def plan_of(images=2, backbone="mlp", **options):
     return make_plan(settings, Task(Listed(items, []), ("a", "b"), Kind.CLASSIFIER, network), choose_compute(settings))
 
 
+def calibrate(prediction, labels, prevalence=None):
+    """Calibrate as the commands do, on images that are each their own group."""
+    calibration = Calibration.of(prediction)
+    if labels is None:
+        return calibration
+    labelled = LabelCalibration.of(out_of_fold_log_probs(prediction.log_probs, labels), labels, prevalence)
+    return replace(calibration, temperature=fit_temperature(prediction.log_probs, labels), labelled=labelled)
+
+
 def decide(prediction, calibration, **targets):
     return find_thresholds(calibration, prediction.log_probs.shape[1], Targets(**targets)).decide(prediction)
 
 
 def table_of(path="rlle.safetensors"):
-    return load_checkpoint(Path(path)).table
+    return located(load_checkpoint(Path(path)).table)
 
 
 def tensors_of(path):

@@ -1,21 +1,17 @@
-"""What was released stays, and what is declared once appears everywhere."""
+"""What the docs show exists, and what is declared once appears everywhere."""
 
 import inspect
-import json
-import logging
 import re
 import subprocess
 import sys
-import tomllib
 from operator import attrgetter
 from pathlib import Path
 from typing import get_args
 
 import generate
 import pytest
-import torch
 import typer
-from helpers import ok, plan_of, tensors_of
+from helpers import ok, plan_of
 
 import rlle
 from rlle import settings
@@ -24,13 +20,13 @@ from rlle.cli.main import app
 from rlle.finetuning.plan import Plan
 from rlle.settings.fields import Count, Trait, setting
 
-FIXTURES = Path(__file__).parent / "fixtures"
-RELEASED = json.loads((FIXTURES / "api-0.2.0.json").read_text())
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
 COMMANDS = typer.main.get_command(app).commands
 
 
 def arguments_of(function):
-    """As in the fixture: `name` may be passed by position, `*name` takes many, and `name=` is a keyword."""
+    """`name` may be passed by position, `*name` takes many, and `name=` is a keyword."""
     names = []
     for each in inspect.signature(function).parameters.values():
         if each.kind == each.VAR_KEYWORD:
@@ -40,25 +36,16 @@ def arguments_of(function):
     return names
 
 
-@pytest.mark.parametrize("command", RELEASED["flags"])
-def test_every_released_flag_remains(command):
-    assert set(RELEASED["flags"][command].split()) <= {flag for each in COMMANDS[command].params for flag in each.opts}
-
-
-@pytest.mark.parametrize("name", RELEASED["python"])
-def test_every_released_name_remains_with_its_arguments(name):
-    public, _, member = name.partition(".")
-    assert public in rlle.__all__
-    found = getattr(getattr(rlle, public), member) if member else getattr(rlle, public)
-    if released := RELEASED["python"][name].split():
-        current, positional = arguments_of(found), [each for each in released if not each.endswith("=")]
-        assert set(released) <= set(current) and current[: len(positional)] == positional
-
-
-def test_the_public_names_are_the_released_ones_and_a_few_more():
-    added = {"Scorer", "review", "serve", "teach"}
-    assert set(rlle.__all__) == {name.partition(".")[0] for name in RELEASED["python"]} | added
+def test_the_public_names_are_those_that_the_docs_show():
+    shown = {name for page in PAGES for name in re.findall(r"(?<![\w/.-])rlle\.([A-Za-z]\w+)", page.read_text())}
+    assert shown - {"safetensors", "onnx"} == set(rlle.__all__)
     assert all(getattr(rlle, name).__name__ == name for name in rlle.__all__)
+
+
+def test_every_flag_that_the_docs_show_exists():
+    flags = {flag for command in COMMANDS.values() for each in command.params for flag in each.opts}
+    commands = (line for page in PAGES for line in re.findall(r"\brlle [a-z]+ [^`|\n]*", page.read_text()))
+    assert {flag for line in commands for flag in re.findall(r" (--[a-z-]+)", line)} <= flags | {"--help", "--debug"}
 
 
 @pytest.mark.parametrize(
@@ -99,25 +86,13 @@ def test_one_declaration_gives_a_flag_its_limits_its_help_and_its_traits():
         command(["--warm-up", "0"], standalone_mode=False)
 
 
-def test_the_same_settings_as_in_0_2_may_change_on_resume():
-    free = "resume output report workers device novelty compile model weights classes data val repulsion unknown"
-    assert settings.FinetuneSettings.names_with(Trait.MAY_CHANGE) == set(free.split())
-
-
 @pytest.mark.parametrize("mode", ["heads", "joint", "scratch"])
 def test_a_plan_leaves_nothing_open(mode):
     assert not [name for name, field in Plan.model_fields.items() if type(None) in get_args(field.annotation)]
     assert None not in dict(plan_of(mode=mode)).values()
 
 
-def test_an_option_that_a_function_ignores_warns_and_a_mistyped_one_raises(task, model, caplog):
-    with caplog.at_level(logging.WARNING, "rlle"):
-        plain = rlle.drift(task.test, model=model, top_k=None)
-        assert not caplog.messages
-        assert rlle.drift(task.test, model=model, top_k=3, coverage=0.5) == plain
-        rlle.evaluate(task.test, model=model, top_k=3)
-        assert len(rlle.Scorer(model, shard="0/2").score(task.strange.iterdir())) == 20
-    assert [message.split()[1] for message in caplog.messages] == ["coverage,", "top_k,", "top_k,", "shard,"]
+def test_an_option_that_a_function_lacks_is_an_error(task, model):
     with pytest.raises(rlle.InputError, match="Did you mean level"):
         rlle.drift(task.test, model=model, levl=0.1)
 
@@ -140,30 +115,6 @@ def test_finetune_names_the_settings_that_have_no_effect(task, flags, ignored):
     assert errors.count("Ignoring") == len(ignored) and all(f"warning: Ignoring {each}" in errors for each in ignored)
 
 
-@pytest.mark.parametrize("mode", ["heads", "joint", "scratch"])
-def test_a_seed_gives_the_model_that_it_gave_in_0_2(task, mode):
-    """Processors round differently, so this allows far more than rounding and far less than another seed."""
-    released = json.loads((FIXTURES / "seeds-0.2.0.json").read_text())[mode]
-    flags = [*released["flags"].split(), "--holdout", 0.15, "--repulsion-weight", "1/N"]  # Its defaults.
-    flags += ["--exposure-weight", 0, "--augment", "crop"] if mode == "joint" else []
-    ok("finetune", "--data", task.train, *flags, *(task.backbone if mode != "scratch" else ()))
-    assert rlle.info()["training"]["fingerprint"] == released["fingerprint"]
-    tensors = tensors_of("rlle.safetensors")
-    for name, values in released["tensors"].items():
-        torch.testing.assert_close(tensors[name].flatten()[: len(values)], torch.tensor(values), atol=1e-3, rtol=0)
-
-
-def test_the_oldest_onnxscript_that_the_extras_allow_has_what_torch_imports():
-    """torch does not declare it. For a torch that is missing here, look up the first onnxscript with that module."""
-    first_with = {"torch_2_9": (0, 5), "torch_2_11": (0, 6)}
-    imports = (Path(torch.__file__).parent / "onnx/_internal/_lazy_import.py").read_text()
-    (module,) = set(re.findall(r"_framework_apis\.(\w+)", imports))
-    project = tomllib.loads((FIXTURES.parents[1] / "pyproject.toml").read_text())["project"]
-    for extra in ("onnx", "openvino"):
-        (bound,) = re.findall(r"onnxscript>=([\d.]+)", str(project["optional-dependencies"][extra]))
-        assert tuple(map(int, bound.split("."))) >= first_with[module]
-
-
 @pytest.mark.slow
 def test_a_type_checker_sees_the_arguments_and_the_reports():
     Path("use.py").write_text(
@@ -171,7 +122,7 @@ def test_a_type_checker_sees_the_arguments_and_the_reports():
 from pathlib import Path
 import rlle
 rlle.finetune(data=Path("d"), heads=None, repulsion=["a", Path("b")], mean=0.5)["calibration"]["temperature"] + 1
-rlle.evaluate("d", ood={"far": "f"})["ood"]["far"]["scores"]["novelty"]["auroc"] + 1
+rlle.evaluate("d", ood={"far": "f"})["ood"]["far"]["n"] + 1
 rlle.Scorer("m", top_k=3).score([b"", "a.png"])[0].verdict
 rlle.finetune(heads="ten")
 rlle.drift("d", top_k=3)

@@ -48,7 +48,7 @@ def test_every_column_survives_packing_and_features_keep_three_digits_at_any_sca
     features = (size * np.random.default_rng(0).uniform(0.01, 1, (3, 8))).astype(np.float32)
     rows = [
         row("a", Role.CROSS_FITTED, "g", label="é", path="caf\udce9/1.png", repeats=(Repeat("x", 1),), corrected=True),
-        row("b", Role.UNKNOWN, added_by=AddedBy.TEACH, learnt_by=LearntBy.HEADS),
+        row("b", Role.UNKNOWN, added_by=AddedBy.TEACH, learnt_by=LearntBy.HEADS, checked=True, labels_only=True),
         row("c", Role.IDLE, label="gone", learnt_by=LearntBy.BACKBONE),
     ]
     table = ImageTable([replace(each, features=values) for each, values in zip(rows, features, strict=True)])
@@ -56,7 +56,8 @@ def test_every_column_survives_packing_and_features_keep_three_digits_at_any_sca
     packed = packing.pack(table, 8)
     unpacked = packed.unpack()
     for old, new in zip(table, unpacked, strict=True):
-        assert all(getattr(old, name) == getattr(new, name) for name in Row.__slots__ if name != "features")
+        columns = set(Row.__slots__) - {"features", "is_stored", "path"}
+        assert all(getattr(old, name) == getattr(new, name) for name in columns) and not new.path
     np.testing.assert_allclose(np.stack([each.features for each in unpacked.having(0, 1, 3, 5)]), features, rtol=5e-4)
     assert list(unpacked.repulsion) == ["noise", "train"] and packed.features.nbytes == 2 * features.size
     assert packing.pack(unpacked, 8).features.equal(packed.features)
@@ -64,7 +65,8 @@ def test_every_column_survives_packing_and_features_keep_three_digits_at_any_sca
 
 def test_beyond_the_limit_only_what_cannot_be_found_again_keeps_its_features(monkeypatch):
     monkeypatch.setattr(packing, "MOST_FEATURE_BYTES", 40)
-    values = {"features": np.ones(8, np.float32), "path": "p"}
     rows = [row("a", Role.TRAINING), row("b", Role.TRAINING, added_by=AddedBy.TEACH), row("c", Role.UNKNOWN)]
-    unpacked = packing.pack(ImageTable(replace(each, **values) for each in rows), 8).unpack()
-    assert [(each.features is not None, each.path) for each in unpacked] == [(False, ""), (True, "p"), (True, "p")]
+    rows = [replace(each, features=np.ones(8, np.float32)) for each in rows]
+    assert [each.features is not None for each in packing.pack(ImageTable(rows), 8).unpack()] == [False, True, True]
+    stored = packing.pack(ImageTable(rows[:1]), 8).unpack()
+    assert all(each.features is not None for each in packing.pack(stored.put(rows[1:]), 8).unpack())

@@ -2,11 +2,11 @@ import math
 
 import pytest
 import torch
-from helpers import decide
+from helpers import calibrate, decide
 
 from rlle.core.calibration import (
     Calibration,
-    calibrate,
+    LabelCalibration,
     fit_temperature,
     images_for_coverage,
     images_for_false_alarm,
@@ -23,7 +23,8 @@ def prediction_of(log_probs, novelty):
 
 def calibration_of(novelty, nonconformity=None):
     scores = {"novelty": torch.tensor(novelty, dtype=torch.float64)}
-    return Calibration(1.0, scores, torch.zeros(len(novelty)), nonconformity)
+    labelled = None if nonconformity is None else LabelCalibration(nonconformity, None)
+    return Calibration(scores, torch.zeros(len(novelty), dtype=torch.long), labelled=labelled, least_confidence=0)
 
 
 def overconfident(count, temperature):

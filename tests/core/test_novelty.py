@@ -1,17 +1,16 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
-from helpers import decide
+from helpers import calibrate, decide
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.preprocessing import normalize
 
-from rlle.core.calibration import calibrate
 from rlle.core.heads import Heads
 from rlle.core.landmarks import find_landmarks
-from rlle.core.novelty import FUSIONS, Scaling
+from rlle.core.novelty import FUSIONS, Evidence, Scales
 from rlle.core.prediction import Predictor
-
-fuse, fuse_held_out = FUSIONS["fused"].fuse, FUSIONS["fused"].fuse_held_out
 
 
 def clusters(count, means):
@@ -32,8 +31,9 @@ def test_it_equals_the_documented_formula(novelty):
     held, new = clusters(30, means)[0], torch.cat([clusters(5, means)[0], 2 * torch.randn(5, 12)])
     examples = clusters(6 if novelty == "guided" else 0, new[-1:])[0]
     landmarks = find_landmarks(train, labels, 4, 0, examples)
-    scaling = calibrate(Predictor(heads, novelty=novelty, landmarks=landmarks)(held), None).scaling
-    actual = Predictor(heads, novelty=novelty, landmarks=landmarks, scaling=scaling)(new).novelty
+    evidence = Predictor(heads, novelty=novelty, landmarks=landmarks)(held).evidence
+    scales = Scales.of(replace(evidence, clusters=torch.zeros(30, dtype=torch.long)))  # test_scaling.py has several.
+    actual = Predictor(heads, novelty=novelty, landmarks=landmarks, scales=scales)(new).novelty
 
     weight, bias = heads.weight.detach().double().numpy(), heads.bias.detach().double().numpy()
 
@@ -75,15 +75,10 @@ def test_it_equals_the_documented_formula(novelty):
     assert actual.numpy() == pytest.approx(expected, rel=5e-3, abs=0.03)
 
 
-def test_each_calibration_image_is_scaled_by_the_others_alone():
-    evidence = torch.randn(9, 4).double().exp()
-    each = [fuse(evidence[[row]], Scaling.of(evidence[torch.arange(9) != row])).item() for row in range(9)]
-    assert fuse(evidence, Scaling.leaving_each_out(evidence)).tolist() == pytest.approx(each)
-
-
 def test_an_exact_copy_of_a_calibration_image_is_never_more_novel_than_it():
-    evidence = torch.randn(3, 4).double()[torch.randint(3, (39,))]
-    assert (fuse_held_out(evidence) >= fuse(evidence, Scaling.of(evidence))).all()
+    evidence = Evidence(torch.randn(3, 4).double()[torch.randint(3, (39,))], torch.randint(2, (39,)))
+    fusion = FUSIONS["fused"]
+    assert (fusion.fuse_held_out(evidence) >= fusion.fuse(Scales.of(evidence).standardised(evidence))).all()
 
 
 def test_prototypes_find_every_class_however_small():
@@ -98,7 +93,7 @@ def test_it_stays_finite_when_the_images_are_few_and_all_the_same(count):
     heads, same = Heads(6, 2, 1), torch.ones(count, 6)
     landmarks = find_landmarks(same, torch.zeros(count, dtype=torch.long), 2, 0)
     calibration = calibrate(Predictor(heads, novelty="fused", landmarks=landmarks)(same), None)
-    predict = Predictor(heads, novelty="fused", landmarks=landmarks, scaling=calibration.scaling)
+    predict = Predictor(heads, novelty="fused", landmarks=landmarks, scales=calibration.scales)
     assert calibration.scores["novelty"].isfinite().all()
     assert predict(torch.cat([torch.zeros(1, 6), same, torch.randn(3, 6)])).novelty.isfinite().all()
 
@@ -114,7 +109,7 @@ def test_the_false_alarm_rate_and_the_coverage_hold_over_many_splits(held, popul
     for _ in range(200):
         old, new = torch.randint(population, (held,)), torch.randint(population, (200,))
         calibration = calibrate(Predictor(heads, novelty="fused", landmarks=landmarks)(features[old]), labels[old])
-        prediction = Predictor(heads, novelty="fused", landmarks=landmarks, scaling=calibration.scaling)(features[new])
+        prediction = Predictor(heads, novelty="fused", landmarks=landmarks, scales=calibration.scales)(features[new])
         decisions = decide(prediction, calibration, false_alarm=0.05, coverage=0.9)
         alarms.append(decisions.verdicts.count("unknown") / 200)
         covered.append(decisions.label_sets[range(200), labels[new]].double().mean().item())

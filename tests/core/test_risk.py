@@ -6,7 +6,12 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest
 
-from rlle.core.risk import images_for_error, lowest_safe_score
+from rlle.core import risk
+from rlle.core.risk import images_for_error
+
+
+def lowest_safe_score(scores, *others):
+    return risk.lowest_safe_score(scores, *others, eligible=np.ones(len(scores), bool))
 
 
 @pytest.mark.parametrize("distinct_scores", [12, 10**9])
@@ -55,3 +60,12 @@ def test_one_confident_mistake_does_not_end_all_automation_and_ties_count_togeth
     scores = np.arange(1000.0)
     assert lowest_safe_score(scores, scores == 999, 0.05, 0.9) == -math.inf
     assert lowest_safe_score(np.ones(1000), scores >= 800, 0.05, 0.9) == math.inf
+
+
+def test_the_target_holds_among_the_eligible_where_the_others_are_all_right():
+    rng = np.random.default_rng(2)
+    bars = []
+    for scores in rng.random((400, 600)):
+        eligible = rng.random(600) < 0.5
+        bars.append(risk.lowest_safe_score(scores, eligible & (rng.random(600) < 0.0501), 0.05, 0.9, eligible))
+    assert np.mean(np.array(bars) < math.inf) <= 0.1

@@ -5,10 +5,12 @@ import math
 import numpy as np
 import pytest
 import torch
-from helpers import decide
+from helpers import calibrate, decide
+from hypothesis import given
+from hypothesis import strategies as st
 
 from rlle import InputError
-from rlle.core.calibration import calibrate
+from rlle.core.calibration import prevalence_of
 from rlle.core.prediction import Prediction
 from rlle.core.uncertainty import Uncertainty
 
@@ -56,3 +58,48 @@ def test_the_calibration_knows_which_of_its_own_images_have_one_label(classes):
     for limits in (torch.rand(classes).double(), torch.tensor([math.inf] + [0.9] * (classes - 1)).double()):
         sets = (1 - probabilities <= limits).scatter(1, outcomes.classes[:, :1], True)
         assert torch.equal(outcomes.have_one_label(limits), sets.sum(1) == 1)
+
+
+def test_a_rare_class_does_not_pass_as_a_common_one_and_even_classes_lose_nothing():
+    def drawn(common, rare):
+        labels = torch.tensor([0] * common + [1] * rare)
+        evidence = 2.6 * (1.3 * (2 * labels - 1) + torch.randn(len(labels))) - math.log(20)
+        return prediction_of(torch.stack([torch.zeros(len(labels)), evidence], dim=1)), labels
+
+    old = drawn(400, 20)
+    new, _ = drawn(0, 2000)
+
+    def passing_as_common(counts):
+        verdicts = decide(new, calibrate(*old, counts and prevalence_of(torch.tensor(counts)))).verdicts
+        return ((np.array(verdicts) == "ok") & (new.labels == 0).numpy()).mean()
+
+    assert passing_as_common([400, 20]) < 0.15 < 0.3 < passing_as_common(None) == passing_as_common([400, 300])
+
+
+@given(
+    st.integers(0, 50),
+    *[
+        st.lists(st.floats(*limits), min_size=2, max_size=2).map(sorted)
+        for limits in ((0.01, 0.4), (0.5, 0.99), (0.01, 0.2))
+    ],
+    st.booleans(),
+)
+def test_no_stricter_flag_makes_an_image_ok(seed, false_alarms, coverages, errors, per_class):
+    torch.manual_seed(seed)
+    logits = 4 * torch.randn(1000, 3) + torch.tensor([2.0, 1.0, -3.0])
+    labels = torch.multinomial((0.8 * logits).softmax(1), 1)[:, 0]
+    calibration = calibrate(prediction_of(logits[:600]), labels[:600], prevalence_of(labels.bincount()))
+    new = prediction_of(logits[600:])
+
+    def ok(false_alarm, coverage, max_error):
+        try:
+            targets = {"false_alarm": false_alarm, "coverage": coverage, "max_error": max_error, "per_class": per_class}
+            return np.array(decide(new, calibration, **targets).verdicts) == "ok"
+        except InputError:
+            return np.zeros(400, bool)
+
+    loose = ok(false_alarms[0], coverages[0], errors[1])
+    assert (loose <= ok(false_alarms[0], coverages[0], None)).all()
+    assert (ok(false_alarms[1], coverages[0], errors[1]) <= loose).all()
+    assert (ok(false_alarms[0], coverages[1], errors[1]) <= loose).all()
+    assert (ok(false_alarms[0], coverages[0], errors[0]) <= loose).all()

@@ -273,7 +273,7 @@ def test_a_fresh_start_sets_every_snapshot_aside_and_an_ensemble_leaves_no_cache
     Path("rlle.safetensors.resume.3").write_text("another run")
     assert "will not drop after epoch 9" in ok(*command, "--lr-drops", "2,9", "--members", 2).err
     assert [path.name for path in Path().glob("*.resume*")] == ["rlle.safetensors.resume.3.bak"]
-    assert not empty_cache.exists()
+    assert not (empty_cache / "features").exists()
 
 
 @pytest.mark.cuda

@@ -9,6 +9,7 @@ from pretend import pretend_accelerator
 from torch.nn import functional
 
 from rlle.data.images.preprocessing import Preprocessing
+from rlle.finetuning.training import trial_step
 from rlle.finetuning.training.trial_step import TrialStep, errors_of
 from rlle.models.backbones.scratch_family import NETWORKS
 from rlle.runtime.device import Compute
@@ -32,6 +33,10 @@ def wrong_gradient_of_the_gains(maps, mean, variance, weight, **options):
 
 def wrong_in_half_precision(maps, **_):
     return maps.relu() * (torch.nan if maps.dtype == torch.bfloat16 else 1)
+
+
+def zero_gradients_in_half_precision(maps, **_):
+    return maps.relu().detach() + 0 * maps if maps.dtype == torch.bfloat16 else maps.relu()
 
 
 def missing(*_, **__):
@@ -89,6 +94,14 @@ def test_a_sound_device_passes(name, precision):
     backbone = tiny_network() if name == "pretrained" else NETWORKS[name](32)
     trial = TrialStep(backbone, PREPROCESSING, "crop-flip", batch_statistics=name != "pretrained")
     assert trial.fault_of(Compute(torch.device("cuda"), precision, None, 1)) is None
+
+
+def test_gradients_that_vanish_in_half_precision_fail_however_much_rounding_is_allowed(monkeypatch):
+    monkeypatch.setattr(trial_step, "_ROUNDING_ALLOWANCE", 1000)
+    trial = TrialStep(tiny_network(), PREPROCESSING, "none", batch_statistics=False)
+    with pretend_accelerator("cuda") as accelerator:
+        accelerator.kernels = {"relu": zero_gradients_in_half_precision}
+        assert "in bf16, some of its gradients vanish" in trial.fault_of(Compute(torch.device("cuda"), "bf16", None, 1))
 
 
 def test_the_error_of_the_gradients_is_the_worst_tensors_unless_it_is_negligible():

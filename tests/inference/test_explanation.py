@@ -40,8 +40,9 @@ def test_the_parts_sum_to_the_novelty(model, task, novelty, names):
 def test_a_share_counts_the_calibration_images_below(model, task):
     scorer = rlle.Scorer(model)
     features = scorer.features(items_of(task), "images", None)
-    evidence = scorer.checkpoint.predict(features.values).evidence
-    usual = scorer.checkpoint.calibration.evidence
+    calibration = scorer.checkpoint.calibration
+    evidence = calibration.scales.standardised(scorer.checkpoint.predict(features.values).evidence).parts
+    usual = calibration.scales.standardised(calibration.evidence).parts
     for own, explanation in zip(evidence, scorer.explain(features), strict=True):
         shares = {part.name: part.exceeds for part in explanation.parts}
         expected = (usual < own).double().mean(0).tolist()

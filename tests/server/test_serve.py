@@ -211,7 +211,7 @@ def test_metrics_count_verdicts_and_latency(serve, files):
 def test_info_has_the_model_and_the_drift_of_the_latest_images(serve, task, model):
     with serve(drift_window=20) as client:
         info = client.get("/info").json()
-        assert info.items() >= rlle.info(model).items()
+        assert info.items() >= (rlle.info(model) | {"path": model.name}).items()
         assert info["drift"] is None and info["limits"]["max_body"] == 32
         familiar = sorted(task.test.glob("*/00[0-6].png"))[:20]
         for batch, drifted in ((sorted(task.strange.iterdir()), True), (familiar, False)):

@@ -34,8 +34,8 @@ def test_calibrate_mends_the_false_alarm_rate_that_evaluate_warns_of(model, flag
     assert result.json["calibration"]["n"] == 120
     after = ok("evaluate", "--data", second).json
     assert after["in_distribution"]["false_alarm_rate"] < 0.12 and not after["warnings"]
-    assert (after["in_distribution"]["coverage"] is None) == bool(flags) == ("label_set is null" in result.err)
     old, new = tensors_of(model), tensors_of("rlle.safetensors")
+    assert torch.equal(old["calibration.nonconformity"], new["calibration.nonconformity"]) == bool(flags)
     assert all(torch.equal(old[name], new[name]) for name in old if name.startswith("members."))
     temperatures = [rlle.info(each)["calibration"]["temperature"] for each in (model, None)]
     assert (temperatures[0] == temperatures[1]) == bool(flags)

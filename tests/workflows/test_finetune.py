@@ -56,7 +56,7 @@ def test_one_head_has_no_epistemic_uncertainty_and_still_gives_verdicts(task, fl
 def test_several_repulsion_sources_at_once(task):
     sources = [f"--repulsion={name}" for name in ("patches:2", "generated", "noise", "train")]
     used = ok(*task.finetune, *sources, "--repulsion-images", 20, "--heads", 2).json["model"]["training"]["repulsion"]
-    assert used == dict.fromkeys([str(task.repulsion), "patches:2", "generated", "noise", "train"], 20)
+    assert used == dict.fromkeys(["repulsion", "patches:2", "generated", "noise", "train"], 20)
 
 
 def test_the_seed_decides_the_model(task):
@@ -108,15 +108,21 @@ def test_what_trained_a_backbone_never_calibrates_it(task, monkeypatch):
 
 def test_several_sources_are_merged(task):
     training = ok(*task.finetune, "--data", task.test, "--head-steps", 5).json["model"]["training"]
-    assert (training["images"], training["settings"]["data"]) == (216, [str(task.train), str(task.test)])
+    assert (training["images"], training["settings"]["data"]) == (216, ["train", "test"])
 
 
-def test_the_same_image_under_two_labels_is_named(task):
+def test_a_file_in_two_class_folders_is_left_out_and_a_tables_votes_count(task):
     shutil.copytree(task.test, "d")
     for number in range(5):
         shutil.copy(f"d/red/00{number}.png", f"d/blue/copy{number}.png")
-    errors = ok(*task.without_data, "--data", "d", "--head-steps", 5).err
-    assert "5 images have two labels" in errors and "d/blue/copy0.png (blue) = d/red/000.png (red)" in errors
+    quick = [*task.without_data, "--head-steps", 5, "--data"]
+    result = ok(*quick, "d")
+    assert "Leaving out 5 images" in result.err and "d/blue/copy0.png = d/red/000.png" in result.err
+    assert result.json["model"]["training"]["images"] == 31
+    assert ok(*quick, "d:exact").json["model"]["training"]["images"] == 41
+    rows = [f"{file},{file.parent.name}\n" for file in task.test.glob("*/*")] + [f"{task.test}/red/000.png,blue\n"]
+    Path("votes.csv").write_text("path,label\n" + "".join(rows))
+    assert ok(*quick, "votes.csv").json["model"]["training"]["images"] == 37
 
 
 def test_own_weights_bring_the_advice_to_use_val(task):
@@ -131,7 +137,7 @@ def test_own_weights_bring_the_advice_to_use_val(task):
 def test_calibration_images_are_kept_apart_from_training_and_repulsion(task):
     assert "also a training image" in run(*task.finetune, "--val", task.train).error
     used = ok(*task.finetune, "--repulsion", task.train, "--holdout", 0.15).json["model"]["training"]["repulsion"]
-    assert used[str(task.train)] == 153
+    assert used["train"] == 153
 
 
 def test_a_classifiers_own_order_of_classes_is_kept(task):
@@ -141,10 +147,9 @@ def test_a_classifiers_own_order_of_classes_is_kept(task):
     assert all(row["label"] == Path(row["path"]).parent.name for row in ok("score", task.test).rows)
 
 
-def test_thin_and_imbalanced_classes_train_with_a_warning(task):
+def test_thin_classes_train_with_a_warning(task):
     result = ok(*task.without_data, "--data", write_classes(Path("d"), {"red": 45, "green": 2, "blue": 1}, 0))
     assert "one or two images, and will be learnt poorly: blue, green" in result.err
-    assert "heavily imbalanced" in result.err
     assert result.json["model"]["classes"] == list(COLOURS)
 
 

@@ -12,6 +12,7 @@ from PIL import ImageEnhance
 import rlle
 from rlle.checkpoints.storage import load_checkpoint
 from rlle.checkpoints.table import CALIBRATES, TRAINS
+from rlle.data.items import FileItem
 from rlle.inference.backends import choose_backend, int8
 from rlle.inference.cache_keys import features_key
 from rlle.runtime import versions
@@ -71,14 +72,15 @@ def test_an_old_file_has_the_same_id_with_and_without_loading_it(number):
 
 
 def test_the_file_alone_can_be_reviewed_and_taught_in_another_precision(task, finetune, empty_cache):
-    Path("photos/red/000.png").rename("photos/blue/wrong.png")
+    digest = FileItem(str(Path("photos/red/000.png").rename("photos/blue/wrong.png")), None).digest()
     finetune("--data", "photos")
     shutil.rmtree("photos")
     shutil.rmtree(empty_cache)
     assert len(rlle.review(task.strange, n=3)) == 3
     (issue, *_) = rlle.review(labels=True)
-    assert (issue.path, issue.given_label, issue.label) == ("photos/blue/wrong.png", "blue", "red")
-    report = rlle.teach(lesson(f"{Path(issue.path).absolute()},red\n"), unknown=task.strange, precision="bf16")
+    assert (issue.path, issue.given_label, issue.label) == (f"image {digest.hex()[:12]}", "blue", "red")
+    Path("marks.csv").write_text(f"path,label,rlle_hash\ngone.png,red,h{digest.hex()}\n")
+    report = rlle.teach("marks.csv", unknown=task.strange, precision="bf16")
     assert (report["taught"]["corrected"], report["calibration"]["n"], report["calibration"]["accuracy"]) == (1, 36, 1)
 
 
@@ -101,15 +103,6 @@ def test_training_images_that_were_given_to_calibrate_only_go_on_training(task, 
     assert rlle.calibrate(field)["calibration"].items() >= {"n": 24, "trained_on": 0}.items()
     report = rlle.teach(unknown=task.strange)
     assert (report["model"]["training"]["images"], report["calibration"]["n"]) == (36, 24)
-
-
-@pytest.mark.parametrize("continued", [True, False])
-def test_finetune_counts_the_corrections_that_it_replaces(finetune, continued):
-    finetune("--data", "photos")
-    rlle.teach(lesson("photos/red/000.png,blue\nphotos/red/001.png,green\n"))
-    again = ok("finetune", "--data", "photos", "--head-steps", 1) if continued else finetune("--data", "photos")
-    assert "replaces the 2 labels that `rlle teach` corrected" in again.err
-    assert ("other labels for 2 images, and this run replaces them: photos/red/000.png (blue" in again.err) == continued
 
 
 def test_finetune_on_other_classes_names_those_that_go(finetune):

@@ -1,5 +1,6 @@
 """Random lives of one model, held against a plain dictionary of what it was told."""
 
+import re
 import shutil
 import tempfile
 from collections import Counter
@@ -26,6 +27,7 @@ from rlle.data.items import FileItem
 
 LABELS = st.sampled_from(["red", "blue", "grey", "unknown"])
 NOVELTIES = st.sampled_from([None, "local"])
+QUICK = {"heads": 2, "head_steps": 2, "repulsion": "noise", "repulsion_images": 4}
 FEW = {"false_alarm": 0.5, "coverage": 0.5}
 
 
@@ -35,7 +37,7 @@ class Life(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.folder = Path(tempfile.mkdtemp(dir=Path.cwd()))
-        self.model = self.folder / "model.safetensors"
+        self.model = self.folder / "rlle.safetensors"
         self.rng = np.random.default_rng(0)
         self.labels = {}  # By digest: what the model was last told.
         self.parts = {}
@@ -44,6 +46,8 @@ class Life(RuleBasedStateMachine):
         self.backbone_saw = set()
         self.steps = []
         self.made = 0
+        self.was_taught = False
+        self.data = None
 
     def new_part(self, folder, label, shots):
         """Write several pictures of one part, and return their digests."""
@@ -65,7 +69,6 @@ class Life(RuleBasedStateMachine):
 
     def teach(self, labels):
         is_news = any(self.labels.get(digest) != label for digest, label in labels.items())
-        idle = {row.digest for row in table_of(self.model).having(Role.IDLE)}
         before = self.model.read_bytes()
         try:
             rlle.teach(self.table_file(labels), model=self.model)
@@ -73,10 +76,10 @@ class Life(RuleBasedStateMachine):
             assert "no image to calibrate on" in str(error) and self.model.read_bytes() == before
             return
         self.labels |= labels
-        if is_news or idle & labels.keys():
+        self.was_taught |= is_news
+        assert self.model.read_bytes() != before or not is_news
+        if self.model.read_bytes() != before:  # A label that was only confirmed is noted too.
             self.steps.append("teach")
-        else:
-            assert self.model.read_bytes() == before
 
     @initialize(kind=st.sampled_from(["out of fold", "held out", "joint"]), novelty=NOVELTIES)
     def start(self, kind, novelty):
@@ -90,8 +93,8 @@ class Life(RuleBasedStateMachine):
             for _ in range(5):
                 self.labels |= dict.fromkeys(self.new_part(folder, label, 2), label)
         options = {"held out": {"holdout": 0.4}, "joint": {"mode": "joint", "epochs": 1, "holdout": 0.4}}.get(kind, {})
-        network = {"backbone": TINY, "weights": self.weights, "image_size": SIDE, "heads": 2, "head_steps": 2}
-        data = {"data": self.folder / folder, "groups": r"part(\d+)", "repulsion": "noise", "repulsion_images": 4}
+        network = {"backbone": TINY, "weights": self.weights, "image_size": SIDE, **QUICK}
+        data = {"data": self.folder / folder, "groups": r"part(\d+)"}
         rlle.finetune(**network, **data, **options, novelty=novelty, output=self.model)
         training = table_of(self.model).having(*TRAINS)
         self.protected = {
@@ -99,6 +102,46 @@ class Life(RuleBasedStateMachine):
         }
         self.backbone_saw = {row.digest for row in training} if kind == "joint" else set()
         self.steps = ["finetune"]
+        self.was_taught = False
+        self.data = self.folder / folder
+
+    @rule(backbone=st.booleans(), with_data=st.booleans())
+    def finetune_again(self, backbone, with_data):
+        """With `--model`, and without `-o`. It keeps all, or it stops and changes nothing."""
+        before = self.model.read_bytes()
+        network = {"backbone": TINY, "weights": self.weights, "image_size": 2 * SIDE} if backbone else {}
+        data = {"data": self.data} if with_data and any(self.data.glob("*/*")) else {}
+        try:
+            with chdir(self.model.parent):
+                rlle.finetune(model=self.model, **network, **data, **QUICK)
+        except rlle.InputError as error:
+            assert re.search("can't find|can't calibrate|too few|trained on all", str(error)), error
+            assert self.model.read_bytes() == before
+            return
+        self.backbone_saw = set() if backbone else self.backbone_saw
+        self.steps.append("finetune")
+
+    @precondition(lambda self: self.was_taught and any(row.is_a_lesson for row in table_of(self.model)))
+    @rule()
+    def attach_beside_it(self):
+        with chdir(self.model.parent), pytest.raises(rlle.InputError, match="was taught"):
+            rlle.attach(TINY, weights=self.weights, image_size=SIDE)
+
+    @precondition(lambda self: any(self.files[digest].exists() for digest in self.labels.keys() - self.protected))
+    @rule(data=st.data())
+    def forget(self, data):
+        at_hand = sorted(digest for digest in self.labels.keys() - self.protected if self.files[digest].exists())
+        digest = data.draw(st.sampled_from(at_hand))
+        try:
+            rlle.teach(forget=self.files[digest], model=self.model)
+        except rlle.InputError as error:
+            assert "no image to calibrate on" in str(error)
+            return
+        assert digest[:8] not in self.model.read_bytes()
+        self.files[digest].unlink()
+        del self.labels[digest]
+        self.backbone_saw.discard(digest)
+        self.steps.append("teach")
 
     @rule(labels=st.lists(LABELS, min_size=1, max_size=3), shots=st.integers(1, 3))
     def teach_new_parts(self, labels, shots):
@@ -130,8 +173,8 @@ class Life(RuleBasedStateMachine):
         at_hand = [d for d, label in sorted(self.labels.items()) if label in COLOURS and self.files[d].exists()]
         known = data.draw(st.lists(st.sampled_from(at_hand), max_size=4)) if at_hand else []
         table = self.table_file(fresh | {digest: self.labels[digest] for digest in known})
-        rlle.calibrate(table, model=self.model, output=self.model, unlabelled=unlabelled, **FEW)
-        assert fresh.keys() <= {row.digest for row in table_of(self.model).having(*CALIBRATES)}
+        rlle.calibrate(table, model=self.model, unlabelled=unlabelled, **FEW)
+        assert fresh.keys() <= {row.digest for row in table_of(self.model).having(*CALIBRATES, Role.STRAY)}
         self.steps.append("calibrate")
 
     @rule()
@@ -171,7 +214,7 @@ class Life(RuleBasedStateMachine):
         described = rlle.info(self.model)
         table = table_of(self.model)
         assert [step["command"] for step in described["history"]] == self.steps
-        assert described["calibration"]["images"] == len(table.having(*CALIBRATES))
+        assert described["calibration"]["images"] == sum(row.sets_threshold for row in table)
         assert described["training"]["unknown"] == list(self.labels.values()).count("unknown")
         assert set(described["classes"]) == {row.label for row in table.having(*TRAINS)}
 
@@ -180,4 +223,4 @@ class Life(RuleBasedStateMachine):
 def test_no_sequence_of_commands_loses_an_image_or_breaks_a_rule(task, empty_cache, tmp_path):
     Life.weights = task.weights
     with chdir(tmp_path):
-        run_state_machine_as_test(Life, settings=settings(max_examples=12, stateful_step_count=12))
+        run_state_machine_as_test(Life, settings=settings(max_examples=14, stateful_step_count=12))

@@ -13,7 +13,7 @@ from sklearn.metrics import roc_auc_score
 import rlle
 from rlle.checkpoints.storage import load_checkpoint
 from rlle.data.items import FileItem, item_of
-from rlle.finetuning import patches
+from rlle.finetuning import patches, strangeness
 from rlle.finetuning.one_class import with_one_class
 from rlle.finetuning.sources import Listed
 from rlle.inference.extractor import Extractor
@@ -75,7 +75,8 @@ def peak_of(scorer, image):
 
 def test_good_images_alone_give_a_local_model_that_sees_a_spot(line):
     assert line.result.json["model"]["novelty"] == "local" and line.result.json["share_seen"] == 1
-    assert "squashed to 64 x 64, so it sees all of each picture" in " ".join(line.result.err.split())
+    assert "squashed to 64 x 64, from all of each picture" in " ".join(line.result.err.split())
+    assert f"{line.result.json['patch_pixels'][0]} x " in line.result.err
     for word in ("ccuracy", "Heads", "Repulsion  ", "temperature", "wrong"):
         assert word not in line.result.err + ok("info", line.model, terminal=True).out
     assert set(column("verdict", line.good, line.model)) <= {"ok", "unknown"}
@@ -137,7 +138,8 @@ def test_each_training_image_passes_the_backbone_once_and_then_never(line, empty
 
 
 def test_a_large_set_is_sampled_for_the_bank_and_all_of_it_calibrates(line, monkeypatch):
-    monkeypatch.setattr(patches, "_MOST_KEPT_IMAGES", 30)
+    for module in (patches, strangeness):
+        monkeypatch.setattr(module, "MOST_KEPT_IMAGES", 30)
     assert ok(*line.finetune, "--data", line.train, "-o", "large").json["calibration"]["n"] == 80
     assert len(load_checkpoint(Path("large")).bank.owners.unique()) == 30
     assert unknown_share(line.good, "large") <= 0.12 and unknown_share(line.spotted, "large") >= 0.9
@@ -184,7 +186,7 @@ def test_teach_adds_unknowns_and_then_a_class_without_the_earlier_images(line, e
     shutil.rmtree(empty_cache)
     model = "rlle.safetensors"
     taught = ok("teach", "--unknown", write_parts("bad", 8, 6, "green"))
-    assert "Taught unknowns, caught" in taught.err and "right" not in taught.err
+    assert "Taught unknowns, caught" in taught.err and "images, right" not in taught.err
     report = ok("teach", write_parts("lesson/blue", 30, 7, "blue").parent).json
     assert (report["model"]["classes"], report["model"]["novelty"]) == (["good", "blue"], "local")
     blue = write_parts("blue", 20, 8, "blue")
@@ -216,9 +218,9 @@ def test_the_other_commands_take_it(line):
     assert 0.03 <= unknown_share(line.good, "again") <= 0.05
     assert ok("drift", line.good, *given).json["drift"] is False
     assert run("drift", line.spotted, *given).json["drift"] is True
-    for command in (["select", "-n", 3], ["review", "-n", 3]):
-        rows = ok(*command, line.good, line.spotted, *given).rows
-        assert [Path(row["path"]).parent for row in rows] == [line.spotted] * 3
+    rows = ok("select", "-n", 3, line.good, line.spotted, *given).rows
+    assert [Path(row["path"]).parent for row in rows] == [line.spotted] * 3
+    assert Path(ok("review", "-n", 3, line.good, line.spotted, *given).rows[2]["path"]).parent == line.spotted
     baselines = ["--baselines", "all", "--train", line.train]
     report = ok("evaluate", "--data", line.good, "--ood", line.spotted, *given, *baselines, "--html", "p.html").json
     assert report["ood"]["spotted"]["scores"]["novelty"]["auroc"] > 0.95
@@ -246,7 +248,7 @@ def test_words_in_the_names_may_be_classes_and_numbers_are_not(name, are_classes
     paths = [f"d/{name.format(word, number, len(word))}" for word in ("cat", "mouse") for number in range(4)]
     items = Listed([FileItem(path, None) for path in paths], [])
     for novelty in (None, "local"):
-        labelled = with_one_class(items, FinetuneSettings(backbone="resnet18", novelty=novelty), "d").training
+        labelled = with_one_class(items, FinetuneSettings(backbone="resnet18", novelty=novelty), None).training
         assert {item.label for item in labelled} == {None if are_classes and not novelty else "known"}
 
 

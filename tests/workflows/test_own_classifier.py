@@ -29,7 +29,7 @@ from server_helpers import served
 from torch.nn.functional import cross_entropy
 
 import rlle
-from rlle.checkpoints.table import LearntBy, Role
+from rlle.checkpoints.table import CALIBRATES, LearntBy, Role
 from rlle.data.opening import open_source
 from rlle.finetuning import plan
 from rlle.finetuning.own_classes import with_named_outputs
@@ -194,7 +194,9 @@ def test_the_networks_own_training_images_do_not_calibrate_it(own, task, flags):
 
 def test_they_do_not_once_it_has_been_retrained_either(own, task):
     ok(*own.finetune, "--mode", "heads")
-    assert "Add --val again" in run("finetune", "--data", task.train).error
+    calibrating = {row.digest for row in table_of().having(Role.HELD_OUT)}
+    ok("finetune", "--data", task.train, "--head-steps", 5)
+    assert {row.digest for row in table_of().having(*CALIBRATES)} == calibrating
 
 
 def test_they_do_not_if_its_weights_come_with_its_name(own, task):

@@ -29,7 +29,7 @@ def test_flags_beat_the_recipe_which_beats_the_defaults(task):
     Path("r.yaml").write_text("heads: 3\nseed: 7\nrepulsion: [noise]\nrepulsion_weight: 1\nunlabelled: yes\n")
     flags = ["--seed", 0, "--repulsion-weight", 0]
     settings = ok(*task.finetune, "--recipe", "r.yaml", *flags).json["model"]["training"]["settings"]
-    expected = {"heads": 3, "seed": 0, "repulsion": [str(task.repulsion)], "repulsion_weight": 0, "unlabelled": True}
+    expected = {"heads": 3, "seed": 0, "repulsion": ["repulsion"], "repulsion_weight": 0, "unlabelled": True}
     assert settings == settings | expected | {"head_lr": 1e-3}
 
 

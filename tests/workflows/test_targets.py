@@ -38,6 +38,7 @@ def shades(task, tmp_path_factory):
 
 def test_the_figures_follow_from_the_rows(shades):
     model, test, _ = shades
+    model = [*model, "--coverage", 0.5]  # So that some ok images are wrong.
     result, rows = ok("evaluate", *model, "--data", test), ok("score", test, *model).rows
     known, truth = result.json["in_distribution"], [Path(row["path"]).parent.name for row in rows]
     passed = [row["label"] != label for row, label in zip(rows, truth, strict=True) if row["verdict"] == "ok"]
@@ -56,11 +57,12 @@ def test_the_figures_follow_from_the_rows(shades):
     ]
 
 
-def test_a_rare_class_is_named_and_mended(shades):
+def test_a_rare_class_is_named_and_does_not_pass_as_another(shades):
     model, test, trained = shades
     gate = ["--data", test, "--require", "in_distribution.per_class.v1.rare.coverage>=0.85"]
-    before = run("evaluate", *model, *gate, expect=1)
-    assert all("coverage is clearly below 95% for v1.rare" in each.err for each in (trained, before))
+    assert "hardly learnt v1.rare" in trained.err
+    passed = ok("evaluate", *model, *gate).json["in_distribution"]["passed"]["v1.rare"]
+    assert passed["dark"] + passed["light"] <= 0.15
     after = ok("evaluate", *model, *gate, "--per-class", "--require", "in_distribution.confusion.dark.v1.rare<150")
     assert "coverage is clearly" not in after.err
     strict = ok("score", test, *model, "--per-class", "--coverage", 0.99)
@@ -70,11 +72,11 @@ def test_a_rare_class_is_named_and_mended(shades):
 
 def test_an_error_target_holds_in_every_command(shades):
     model, test = shades[0], write_shades(Path("test"), (170, 170, 15), 2)  # In the calibration's proportions.
-    targets = ["--coverage", 0.7, "--max-error", 0.03]
+    targets = ["--coverage", 0.5, "--max-error", 0.03]
     plain, strict = (ok("evaluate", *model, "--data", test, *flags).json for flags in (targets[:2], targets))
     assert strict["in_distribution"]["ok_error"] < 0.03 < plain["in_distribution"]["ok_error"]
-    assert strict["targets"] == {"false_alarm": 0.05, "coverage": 0.7, "max_error": 0.03, "error_confidence": 0.9}
-    rows = rlle.Scorer(model[1], coverage=0.7, max_error=0.03).score(sorted(test.glob("*/*")))
+    assert strict["targets"] == {"false_alarm": 0.05, "coverage": 0.5, "max_error": 0.03, "error_confidence": 0.9}
+    rows = rlle.Scorer(model[1], coverage=0.5, max_error=0.03).score(sorted(test.glob("*/*")))
     assert np.mean([row.verdict == "ok" for row in rows]) == strict["in_distribution"]["ok_share"] > 0.2
     assert "takes 2302 calibration images" in run("score", test, *model, "--max-error", 0.001).error
 
@@ -104,7 +106,7 @@ def test_an_older_checkpoint_is_told_to_calibrate_and_then_works(task, flags):
     ok("calibrate", "--model", OLD, "--data", task.train, "-o", "rlle.safetensors")
     assert Counter(row["verdict"] for row in ok("score", task.test, *flags).rows)["ok"] > 20
     ok("calibrate", "--data", task.train, "--unlabelled")
-    assert "had no labels" in run("score", task.test, *flags).error
+    assert Counter(row["verdict"] for row in ok("score", task.test, *flags).rows)["ok"] > 20
 
 
 def test_evaluate_counts_the_images_that_the_model_trained_on(task, model):

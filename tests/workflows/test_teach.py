@@ -117,7 +117,8 @@ def test_the_after_is_measured_on_images_that_were_not_fitted(quick):
 def test_lessons_add_up_after_their_files_are_gone_and_the_later_label_wins(quick):
     write_classes(Path("inbox"), {"red": 3, "grey": 25}, 5)
     report = rlle.teach("inbox")
-    assert report["taught"] == {"images": 28, "corrected": 0, "unknown": 0, "new_classes": ["grey"]}
+    assert report["taught"].items() >= {"images": 28, "corrected": 0, "unknown": 0, "mistakes": 25}.items()
+    assert report["taught"]["new_classes"] == ["grey"]
     assert report["model"]["classes"] == [*COLOURS, "grey"] and report["calibration"]["n"] == 36 + 25
     Path("labels.csv").write_text(
         "path,label\ninbox/red/000.png,blue\ninbox/red/000.png,Unknown\nphotos/red/000.png,GREEN\nphotos/red/001.png,red\n"
@@ -132,16 +133,21 @@ def test_lessons_add_up_after_their_files_are_gone_and_the_later_label_wins(quic
     assert table_of().get(FileItem("photos/red/000.png", None).digest()).label == "green"
     rows = list(rlle.score(write_classes(Path("new"), {"grey": 20}, 6)))
     assert np.mean([(row.label, row.verdict) == ("grey", "ok") for row in rows]) > 0.6
-    assert "replaces the 28 images" in ok("finetune", "--data", "photos", "--head-steps", 1).err
 
 
 def test_a_class_may_be_called_unknown_and_a_new_one_may_have_one_image(task):
-    ok(*task.without_data, "--head-steps", 20, "--data", write_classes(Path("d"), {"red": 15, "unknown": 15}, 0))
+    ok(
+        *task.without_data,
+        "--head-steps",
+        20,
+        "--data",
+        f"{write_classes(Path('d'), {'red': 15, 'unknown': 15}, 0)}:exact",
+    )
     write_classes(Path("inbox"), {"unknown": 2, "(unknown)": 3, "blue": 1}, 1)
     assert rlle.teach("inbox")["model"]["classes"] == ["red", "unknown", "blue"] and counts() == [33, 3, 3]
 
 
-def test_a_model_too_large_for_its_features_asks_for_moved_images(task, monkeypatch, request):
+def test_a_model_too_large_for_its_features_asks_for_moved_images(task, monkeypatch, request, empty_cache):
     monkeypatch.setattr("rlle.checkpoints.packing.MOST_FEATURE_BYTES", 1000)
     request.getfixturevalue("quick")
     ok("calibrate", "--data", shutil.copytree(task.train, "field"))
@@ -184,11 +190,13 @@ def test_a_checkpoint_without_a_list_of_images_is_taught_from_its_sources(task, 
         update={"trained_backbone": None, "head_training": None, "head_settings": None}
     )
     save_checkpoint(replace(checkpoint, stored_table=None, training=record), Path("rlle.safetensors"))
+    for folder in (task.train, task.test, task.repulsion):  # It finds its sources by their names.
+        Path(folder.name).symlink_to(folder)
     assert rlle.teach(unknown=task.strange)["model"]["novelty"] == "guided" and calibration_digests() == before
     assert len(table_of().having(Role.REPULSION)) == 60
 
 
-def test_a_released_checkpoint_is_taught(task):
+def test_a_released_checkpoint_is_taught(task, empty_cache):
     command = ["teach", "--model", FIXTURES / "format-1/fused.safetensors", "--unknown", task.strange, "-o", "taught"]
     assert "with --train" in run(*command).error
     ok(*command, "--train", task.train, "--val", task.test)

@@ -2,8 +2,8 @@
 
 This is PatchCore's idea (Roth et al., 2022), with three changes. No patch is chosen to stand for others, so leaving an
 image's own patches out gives the distance that a new image would have; a greedy coreset would be left with holes.
-Each class has its own section, so that the patches of a known defect don't make it look usual on a good part. And a
-distance counts relative to how far apart the patches lie in that region.
+Each class has its own section, so that the patches of a known defect don't make it look usual on a good part. And under
+a steady camera, a distance counts relative to how far apart the patches lie in that region.
 """
 
 from dataclasses import dataclass, replace
@@ -164,10 +164,10 @@ class PatchBank:
 
         Args:
             groups: That of each patch's image, [patches].
-            clusters: Likewise.
+            clusters: Likewise. Patches of cluster -1 keep a spread of 1.
         """
         spreads = torch.ones(len(self.patches))
-        for cluster in clusters.unique():
+        for cluster in clusters[clusters >= 0].unique():
             own = clusters == cluster
             if groups[own].unique().numel() < 2 or own.sum() <= _SPREAD_NEIGHBOURS:
                 continue

@@ -21,15 +21,17 @@ _ROWS_AT_ONCE = 2048
 
 # A suspect lies this many times as far from its class as the images around it do.
 _SUSPECT = 1.2
-# It is a stray if it lies this much further from any ordinary image than 99 in 100 of those do, ...
+# It is a stray if it lies this much further from any ordinary image than 99 in 100 of those do, and as far as
+# any two of those lie apart, or as unrelated pictures do, ...
 _BEYOND_ALL = 1.2
+_UNRELATED = 0.8
 # ... or this much further than those around it, which matters where one class is far steadier than another.
-_BEYOND_ITS_OWN = 2.5
+_BEYOND_ITS_OWN = 4.0
 
 _IMAGES_FOR_PATCHES = 24
 _STRANGEST_PATCHES = 3
 _BEYOND_USUAL_PATCHES = 2.0
-_LEAST_STRANGENESS = 1e-3  # Patches are kept in float16.
+_LEAST_STRANGENESS = 2e-4  # Patches are kept in float16.
 
 
 def find_strays(features: Tensor, classes: Tensor, groups: Tensor, trusted: Tensor) -> Tensor:
@@ -63,9 +65,11 @@ def find_strays(features: Tensor, classes: Tensor, groups: Tensor, trusted: Tens
 
     usual = torch.cat([gaps_of(rows)[0] for rows in ordinary.split(_ROWS_AT_ONCE)])
     usual = usual.where(usual.isfinite(), 0)
+    typical = points[ordinary[:_MOST_COMPARED_IN_A_CLASS]]
+    unrelated = distances_between(typical, typical).median().clamp_max(_UNRELATED)
     for rows in suspects.split(_ROWS_AT_ONCE):
         gaps, around = gaps_of(rows)
-        beyond_all = gaps > _BEYOND_ALL * usual.quantile(0.99)
+        beyond_all = gaps > max(_BEYOND_ALL * usual.quantile(0.99), unrelated)
         beyond_its_own = (outlying[rows] > _BEYOND_ITS_OWN) & (gaps > _BEYOND_ITS_OWN * usual[around].amax(1))
         strays[rows] = (beyond_all | beyond_its_own) & gaps.isfinite() & usual.any()
     return _unless_many(strays, classes)

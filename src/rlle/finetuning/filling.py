@@ -70,7 +70,7 @@ def fill_table(
     samples = rows_of(training, Role.TRAINING)
     held_out = _as_calibration(rows_of(given, Role.HELD_OUT, AddedBy.CALIBRATE), samples, plan, task)
     if plan.guards_data:
-        samples = without_strays(samples, classifier.classes)
+        samples = without_strays(samples, classifier.classes if plan.kind.learns_labels else ())
         held_out = without_strays(held_out, (), trusted=[row for row in samples if row.role != Role.STRAY])
     samples = _with_own_split(samples, held_out, plan, task, classifier.classes, earlier)
 
@@ -107,7 +107,7 @@ def _groups(
     past = task.past
     inherited = given if past and past.gives_calibration else given.where([False] * len(given))
     given = given.where([not len(inherited)] * len(given))
-    groups = find_groups(training, given, classifier, plan.named_groups)
+    groups = find_groups(training, given, classifier, plan.named_groups or None)
     for images in (inherited, examples):
         named = zip(images.digests, groups_where_named(images.items, plan.groups), strict=True)
         groups |= {digest: group or digest for digest, group in named}
@@ -138,7 +138,7 @@ def _with_own_split(
         calibrated_itself = {row.label for row in past.table.having(*TRAINS, Role.HELD_OUT) if row.sets_threshold}
         covered -= calibrated_itself - {row.label for row in held_out}
     # The user's own network has seen its training images, unless an earlier run knew better.
-    may_calibrate = not (task.is_trained or task.own_head) or bool(past and any(row.labels_only for row in past.table))
+    may_calibrate = not task.is_trained or bool(past and any(row.labels_only for row in past.table))
     lacks_labels = not any(row.label for row in held_out) and may_calibrate and bool(task.classes)
 
     def takes_part(row: Row) -> bool:

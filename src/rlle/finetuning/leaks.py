@@ -43,7 +43,7 @@ def ready_to_train(plan: Plan, start: Checkpoint, table: ImageTable, *, own_spli
     earlier = start.training
     # New heads can be given the same training, unless it came with the backbone's.
     repeatable = earlier.head_training if earlier and not earlier.backbone_saw_images else None
-    if leaked and own_split and repeatable:
+    if leaked and repeatable:
         log.info("Training the heads afresh: the old ones know %d of the images that are now held out.", leaked)
         settings = plan.head_settings.with_training(plan.head_settings.least_training.after(repeatable))
         model = with_untrained_heads(start, start.classifier.classes, plan.heads, plan.seed)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rlle.checkpoints.checkpoint import Checkpoint
 from rlle.checkpoints.table import CALIBRATES, TRAINS, ImageTable, Role, Row
+from rlle.core.clusters import is_steady
 from rlle.core.patch_bank import (
     MOST_SECTIONS,
     PatchBank,
@@ -201,10 +202,16 @@ def _measured_again(rows: Sequence[Row], measure: Measure, old: Checkpoint, plac
 
 
 def _with_spreads(bank: PatchBank, model: Checkpoint, rows: Sequence[Row]) -> PatchBank:
-    """`rows` holds the images that its patches came from."""
+    """`rows` holds the images that its patches came from. Spreads help only where the pictures are all but alike."""
+    clusters = _cluster_of_each(model, rows)
+    width = model.classifier.heads.features
+    for cluster in clusters.unique():
+        own = [row for row in compress(rows, clusters == cluster) if row.features is not None]
+        if not is_steady(features_of(own, width), torch.zeros(len(own))):
+            clusters[clusters == cluster] = -1
     place = {owner_number(row.digest): at for at, row in enumerate(rows)}
     images = torch.tensor([place.get(owner, 0) for owner in bank.owners.tolist()])
-    return bank.with_spreads(group_numbers(rows)[images], _cluster_of_each(model, rows)[images])
+    return bank.with_spreads(group_numbers(rows)[images], clusters[images])
 
 
 def _cluster_of_each(model: Checkpoint, rows: Sequence[Row]) -> Tensor:

@@ -80,7 +80,7 @@ def finetune_model(
     plan, reading, training = read_training_images(start, task, plan)
     table = fill_table(plan, start, task, training, sources, reading.read, reading.read_repulsion)
     if task.own_head:
-        own_rows = [row for row in table.having(*TRAINS, Role.HELD_OUT) if row.added_by != AddedBy.TEACH]
+        own_rows = [row for row in table.having(*TRAINS, Role.HELD_OUT, Role.STRAY) if row.added_by != AddedBy.TEACH]
         images = as_features(own_rows, start.classifier.heads.features)
         show_accuracy(task.own_head, images)
         if not task.items.calibration and not settings.holdout and (settings.data or not task.past):

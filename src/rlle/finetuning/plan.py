@@ -77,7 +77,7 @@ class Plan(TrainingSettings):
     """The training images calibrate out of fold, in place of a holdout."""
     groups: str
     """The column or the pattern; empty to find near-copies by their features."""
-    named_groups: dict[str, bytes] | None
+    named_groups: dict[str, bytes]
     """The groups that it gives, by the images' paths."""
     guards_data: bool
     """Strays are set aside, and long pictures are squashed. An experiment keeps to its paper's protocol instead."""
@@ -217,13 +217,13 @@ def holdout_range(share: float) -> tuple[float, float]:
     return share, _LARGEST_HOLDOUT if share == USUAL_HOLDOUT else share
 
 
-def _named_groups(settings: FinetuneSettings, task: Task, rule: str) -> dict[str, bytes] | None:
+def _named_groups(settings: FinetuneSettings, task: Task, rule: str) -> dict[str, bytes]:
     """A rule that the model brings need not fit the new images, and its own keep their groups anyway."""
     items = [*task.items.training, *task.items.calibration]
     if settings.groups:
         return given_groups(items, settings.groups, task.items.name)
     named = zip(items, groups_where_named(items, rule), strict=True)
-    return {item.path: group for item, group in named if group} or None
+    return {item.path: group for item, group in named if group}
 
 
 def _epochs(settings: FinetuneSettings, task: Task, mode: Mode) -> int | None:

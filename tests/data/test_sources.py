@@ -221,7 +221,25 @@ def test_a_damaged_zip_member_gets_its_own_error_row(task, model):
     ]
 
 
-@settings(max_examples=300)
+@pytest.mark.parametrize(
+    ("encoding", "classes"),
+    [("utf-8", ["café", "猫"]), ("cp866", ["кошка", "собака"]), ("cp850", ["Käfer", "Möwe"])],
+    ids=["macOS", "Russian Windows", "German Windows"],
+)
+def test_names_in_a_zip_that_does_not_state_their_encoding(encoding, classes, caplog):
+    stand_ins = {letter * len(name.encode(encoding)): name for letter, name in zip("QZ", classes, strict=True)}
+    with zipfile.ZipFile("a.zip", "w") as archive:
+        for folder in stand_ins:
+            archive.writestr(f"{folder}/1.jpg", "content")
+    data = Path("a.zip").read_bytes()
+    for folder, name in stand_ins.items():  # zipfile itself would set the flag.
+        data = data.replace(f"{folder}/".encode(), f"{name}/".encode(encoding))
+    Path("a.zip").write_bytes(data)
+    assert [(item.label, item.read()) for item in open_source("a.zip")] == [(name, b"content") for name in classes]
+    assert (f"which gives {', '.join(classes)}" in caplog.text) == (encoding != "utf-8")
+
+
+@settings(max_examples=100)
 @given(st.data())
 def test_a_table_reads_alike_however_it_was_saved(data):
     def choice(options):

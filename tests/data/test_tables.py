@@ -240,8 +240,8 @@ def test_measurements_are_no_classes(warnings):
 
 def test_a_guessed_encoding_is_named(warnings):
     assert (read(table("label", "платье", "café")), warnings()) == ("a=платье b=café", "")
-    read(table("label", "платье", encoding="cp1251"))
-    assert "read as Windows-1252, which gives 'ïëàòüå'" in warnings() and "UTF-8" in warnings()
+    assert read(table("label", "платье", "юбка", encoding="cp1251")) == "a=платье b=юбка"
+    assert "Reading t.csv as Windows-1251, which gives платье, юбка." in warnings() and "UTF-8" in warnings()
 
 
 def test_a_thousand_unreadable_images_make_one_warning(task, model):

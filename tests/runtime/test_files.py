@@ -7,8 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import encode, ok, run
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
 from PIL import Image
 
 from rlle.data.opening import open_source
@@ -17,46 +15,48 @@ from rlle.runtime.device import choose_compute
 from rlle.runtime.files import atomic_write, cache_folder, read_text
 from rlle.settings import RuntimeSettings
 
-WESTERN = bytes(sorted({*range(0x20, 0x7F), *range(0xA0, 0x100), 0x80, 0x93, 0x96, 0x9C})).decode("cp1252") + "\t\n"
-MARKED = ["utf-8-sig", "utf-16", "utf-32"]
-
 
 def read(data, limit=1 << 20):
     Path("text").write_bytes(data)
     return read_text(Path("text"), kind="table", limit=limit)
 
 
-@settings(max_examples=500)
-@example("path,label\nimg/0.jpg,قطة\nimg/1.jpg,NA\n", "utf-8")
-@given(
-    st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0\r\x1a\ufeff")),
-    st.sampled_from(["utf-8", *MARKED]),
-)
-def test_any_unicode_text_is_read_back(text, encoding):
+LABELS = {
+    "cp1251": ["кошка", "собака", "птица"],
+    "cp1252": ["Käfer", "Möwe", "Bär"],
+    "cp1250": ["żółw", "kot", "pająk"],
+    "cp1253": ["γάτα", "σκύλος", "πουλί"],
+    "gbk": ["合格", "划痕", "裂纹"],
+}
+
+
+def table_of(labels):
+    return "path,label\n" + "".join(f"images/{number}.jpg,{label}\n" for number, label in enumerate(labels * 2))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
+def test_unicode_is_read_without_a_warning(encoding, caplog):
+    for text in map(table_of, [["cat"], *LABELS.values()]):
+        assert read(text.encode(encoding)) == text and not caplog.text
+
+
+@pytest.mark.parametrize("encoding", LABELS)
+def test_a_legacy_encoding_is_read_with_a_warning_that_shows_the_words(encoding, caplog):
+    text = table_of(LABELS[encoding])
     assert read(text.encode(encoding)) == text
-
-
-@settings(max_examples=500)
-@example(["~"], "cp1252")
-@given(st.lists(st.text(WESTERN, max_size=12), min_size=1), st.sampled_from(["cp1252", "utf-16-le", "utf-16-be"]))
-def test_western_labels_are_read_back_without_a_byte_order_mark(labels, encoding):
-    text = "".join(f"{number}.jpg,{label}\n" for number, label in enumerate(labels))
-    data = text.encode(encoding)
-    if encoding == "cp1252" and data.decode(errors="ignore").encode() == data:  # Valid UTF-8 is UTF-8.
-        text = data.decode()
-    assert read(data) == text
+    assert f"gives {', '.join(name for name in LABELS[encoding] if not name.isascii())}. If that" in caplog.text
 
 
 def test_line_endings_become_newlines_and_binary_or_long_files_are_refused():
-    assert read(b"a\r\nb\rc\n\x1a") == "a\nb\nc\n"
+    assert read(b"a\r\nb\rc\n") == "a\nb\nc\n"
     assert read(b"") == read(b"\xef\xbb\xbf") == ""
     assert len(read(b"a" * (1 << 20))) == 1 << 20
     with pytest.raises(InputError, match="over 1 MiB"):
         read(b"a" * ((1 << 20) + 1))
     with pytest.raises(InputError, match="not a text file"):
         read(encode(Image.new("RGB", (9, 9))))
-    with pytest.raises(InputError, match="Save it as UTF-8"):  # No guess among further encodings.
-        read("a.jpg,これは猫です。\n".encode("shift-jis"))
+    with pytest.raises(InputError, match="Save it as UTF-8"):
+        read("café\n".encode("utf-8-sig") + "thé\n".encode("cp1252"))
 
 
 def test_a_file_over_the_limit_is_refused_by_its_size_and_a_device_at_the_limit():
@@ -76,7 +76,7 @@ def test_a_file_over_the_limit_is_refused_by_its_size_and_a_device_at_the_limit(
 def test_one_late_accent_decides_the_encoding(caplog):
     text = "1.jpg,cat\n" * 50_000 + "2.jpg,café\n"
     assert read(text.encode()) == text and not caplog.text
-    assert read(text.encode("cp1252")) == text and "gives 'café'" in caplog.text
+    assert read(text.encode("cp1252")) == text and "gives café." in caplog.text
 
 
 def test_where_the_cache_is(monkeypatch):

@@ -16,9 +16,10 @@ from typing import BinaryIO
 
 import bracex
 import chardet
+from chardet import EncodingEra
 from platformdirs.unix import Unix
 
-from rlle.errors import InputError, first_line
+from rlle.errors import InputError, first_line, listing
 from rlle.runtime.events import log
 from rlle.runtime.ranks import ranks
 from rlle.settings import PathLike
@@ -27,9 +28,8 @@ EXACT = ":exact"  # Ends the name of a source whose labels are to be taken as th
 
 _CHUNK_BYTES = 1 << 20
 _MOST_SPELLINGS = 100_000
-# A few labels are too little text to tell one legacy code page from another, so only the commonest is allowed.
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-_END_OF_FILE = "\x1a"  # Some Windows tools still append Ctrl-Z.
+_UNAMBIGUOUS = ("ascii", "utf")
+_WORD = re.compile(r'[^\s,;|/"]+')
 
 
 def cache_folder() -> Path:
@@ -201,22 +201,25 @@ def read_bytes(path: Path, *, kind: str, limit: int) -> bytes:
 
 
 def decode_text(data: bytes, path: str, *, kind: str) -> Text:
-    """Decode UTF-8, UTF-16, UTF-32 or Windows-1252."""
-    not_text = InputError(f"The {kind} {path} is not a text file. Save it as UTF-8 text.")
-    unmarked = data.rstrip(_END_OF_FILE.encode())
-    encoding = chardet.detect(unmarked, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"]
+    encoding = encoding_of(data)
+    if encoding is None:
+        raise InputError(f"The {kind} {path} is not a text file. Save it as UTF-8 text.")
     try:
-        content = data.decode(encoding or "utf-8")  # chardet names none for a short text with a control character.
-    except UnicodeDecodeError as error:
-        raise not_text from error
-    if "\0" in content:
-        raise not_text
-    content = content.lstrip("\ufeff").rstrip(_END_OF_FILE).replace("\r\n", "\n").replace("\r", "\n")
-    word = re.search(r"\w{0,20}[^\0-\x7f]+\w{0,20}", content) if encoding == "Windows-1252" else None
-    if word is None:
-        return Text(content)
-    warning = (
-        f"{path} is not UTF-8, so it was read as Windows-1252, which gives '{word[0][:40]}'. If that is wrong, "
-        "save it as UTF-8; Excel calls that CSV UTF-8."
-    )
-    return Text(content, (warning,))
+        content = io.TextIOWrapper(io.BytesIO(data), encoding).read()
+    except UnicodeError as error:
+        raise InputError(f"The {kind} {path} is only partly in {encoding}. Save it as UTF-8 text.") from error
+    return Text(content, warnings_of_guess(path, encoding, content, "save it as UTF-8; Excel calls that CSV UTF-8"))
+
+
+def encoding_of(data: bytes, era: EncodingEra = EncodingEra.MODERN_WEB) -> str | None:
+    """Return None for what is no text. In a few words, the encodings of other eras would often win by chance."""
+    return chardet.detect(data, encoding_era=era, max_bytes=len(data) + 1)["encoding"]
+
+
+def warnings_of_guess(subject: str, encoding: str, content: str, remedy: str) -> tuple[str, ...]:
+    """A legacy encoding is a guess, which only the user can check."""
+    if encoding.lower().startswith(_UNAMBIGUOUS):
+        return ()
+    words = (match[0][:40] for match in _WORD.finditer(content) if not match[0].isascii())
+    shown = listing(dict.fromkeys(words))
+    return (f"Reading {subject} as {encoding}, which gives {shown}. If that is wrong, {remedy}.",)

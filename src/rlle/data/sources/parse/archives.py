@@ -7,17 +7,19 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
+
+from chardet import EncodingEra
 
 from rlle.data.images.formats import SIGNATURE_BYTES
 from rlle.data.items import MAX_FILE_BYTES, BrokenItem, EncodedItem, check_size
 from rlle.data.sources.parse.file_kinds import TABLE_SUFFIXES, is_hidden, is_image_name
 from rlle.data.sources.parse.spool import SliceItem, spooled
 from rlle.errors import InputError, UnreadableImageError, first_line, is_disk_full
+from rlle.runtime.files import encoding_of, warnings_of_guess
 
 ARCHIVE_FAULTS = (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError)
 
@@ -26,6 +28,13 @@ _ZIP_UTF8_FLAG = 0x800
 
 # Each file of an archive by its name there. Not all of them are images.
 Members = list[tuple[str, EncodedItem]]
+
+
+@dataclass(frozen=True)
+class Contents:
+    members: Members
+    """In the order in which the archive stores them. A name may come more than once."""
+    warnings: tuple[str, ...] = ()
 
 
 class _Reopened(io.RawIOBase):
@@ -94,10 +103,9 @@ class _UnkeptItem(BrokenItem):
         return self.start[:size]
 
 
-def stored_members(path: str) -> Members:
-    """List an archive's files in the order in which it stores them. A name may come more than once."""
+def read_archive(path: str) -> Contents:
     try:
-        return list(_zip_members(path) if path.lower().endswith(".zip") else _tar_members(path))
+        return _zip_contents(path) if path.lower().endswith(".zip") else Contents(list(_tar_members(path)))
     except (*ARCHIVE_FAULTS, OSError) as error:
         if is_disk_full(error):
             raise
@@ -110,7 +118,7 @@ def in_order_of_name(members: Members) -> Members:
 
 
 def read_members(path: str) -> Members:
-    return in_order_of_name(stored_members(path))
+    return in_order_of_name(read_archive(path).members)
 
 
 def _tidy(name: str) -> str | None:
@@ -119,16 +127,24 @@ def _tidy(name: str) -> str | None:
     return None if any(map(is_hidden, tidied.split("/"))) else tidied
 
 
-def _zip_members(path: str) -> Iterator[tuple[str, EncodedItem]]:
+def _zip_contents(path: str) -> Contents:
     archive = _Archive(Path(path))
-    for entry in archive.infolist():
-        written = entry.filename
-        if not entry.flag_bits & _ZIP_UTF8_FLAG:
-            # macOS writes UTF-8 without the flag. `metadata_encoding` would refuse Windows' names.
-            with suppress(UnicodeError):
-                written = written.encode("cp437").decode()
-        if not entry.is_dir() and (name := _tidy(written)):
-            yield name, _ZipItem(f"{path}#{name}", None, archive, entry)
+    files = [entry for entry in archive.infolist() if not entry.is_dir()]
+    # macOS writes names in UTF-8, and Windows in its DOS code page. Neither says so, and zipfile assumes cp437.
+    unmarked = {entry: entry.filename.encode("cp437") for entry in files if not _states_encoding(entry)}
+    encoding = encoding_of(b"\n".join(unmarked.values()), EncodingEra.MODERN_WEB | EncodingEra.DOS) or "cp437"
+    decoded = {entry: name.decode(encoding, "replace") for entry, name in unmarked.items()}
+    members: Members = []
+    for entry in files:
+        if name := _tidy(decoded.get(entry, entry.filename)):
+            members.append((name, _ZipItem(f"{path}#{name}", None, archive, entry)))
+    remedy = "unpack it, and name the folder"
+    return Contents(members, warnings_of_guess(f"the names in {path}", encoding, "\n".join(decoded.values()), remedy))
+
+
+def _states_encoding(entry: zipfile.ZipInfo) -> bool:
+    """By a flag, or by a second name in UTF-8, which zipfile prefers from Python 3.12 on."""
+    return bool(entry.flag_bits & _ZIP_UTF8_FLAG) or entry.filename != entry.orig_filename
 
 
 def _tar_members(path: str) -> Iterator[tuple[str, EncodedItem]]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from rlle.data.images.formats import SIGNATURE_BYTES
 from rlle.data.items import EncodedItem, Item
 from rlle.data.sources.base import Listing, Request, UnreadFile
-from rlle.data.sources.parse.archives import in_order_of_name, stored_members
+from rlle.data.sources.parse.archives import in_order_of_name, read_archive
 from rlle.data.sources.parse.file_kinds import companions, is_image_name, unread_kind
 from rlle.data.sources.resolve.layouts import tree_listing
 from rlle.data.sources.resolve.webdataset import label_samples
@@ -61,7 +61,8 @@ class _ArchiveFolder:
 
 def archive_listing(path: str, request: Request) -> Listing:
     """List the images. Their classes come from WebDataset's side files, or else as in a folder."""
-    samples = label_samples(stored_members(path))
+    contents = read_archive(path)
+    samples = label_samples(contents.members)
     members = [(name.split("/"), item) for name, item in in_order_of_name(samples.members)]
     top = _ArchiveFolder(Path(path).name.partition(".")[0], members)
     trees = [top]
@@ -73,7 +74,7 @@ def archive_listing(path: str, request: Request) -> Listing:
     found = tree_listing(trees, request)
 
     origins = ["side files"] if any(item.label for _, item in members) else []
-    warnings = []
+    warnings = list(contents.warnings)
     if samples.extras:
         shown = listing(sorted(samples.extras), 3)
         warnings.append(f"Passing over what only goes with another image in {path}: {shown}.")

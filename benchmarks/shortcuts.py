@@ -19,11 +19,11 @@ from unittest.mock import patch
 
 import torch
 from plain import timed
+from rlle.inference.cpu.winograd import Winograd
 from torch.nn.functional import linear, scaled_dot_product_attention
 
 import rlle
 from rlle.inference.cpu import packing
-from rlle.inference.cpu.winograd import Winograd
 from rlle.runtime.memory import keep_freed_memory
 
 BACKBONES = {"resnet18.a1_in1k": 48, "dinov2-small": 16}

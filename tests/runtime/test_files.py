@@ -55,8 +55,8 @@ def test_line_endings_become_newlines_and_binary_or_long_files_are_refused():
         read(b"a" * ((1 << 20) + 1))
     with pytest.raises(InputError, match="not a text file"):
         read(encode(Image.new("RGB", (9, 9))))
-    with pytest.raises(InputError, match="Save it as UTF-8"):
-        read("café\n".encode("utf-8-sig") + "thé\n".encode("cp1252"))
+    with pytest.raises(InputError, match="cut short"):
+        read(table_of(["кошка"]).encode()[:-2])
 
 
 def test_a_file_over_the_limit_is_refused_by_its_size_and_a_device_at_the_limit():

@@ -13,13 +13,13 @@ from rlle import settings
 from rlle.cli.flags import RowFormat, RowOutput, SkipUnreadable, Sources, given, option, with_flags
 from rlle.cli.results import finish, finish_with_report, gate_pending, row_output
 from rlle.cli.terminal import discard_output, say
+from rlle.data.outputs import check_outputs
 from rlle.errors import InputError
 from rlle.reports.gates import parse_gates
 from rlle.reports.schema import GateResult
 from rlle.reports.summaries.drift import drift_summary
 from rlle.reports.summaries.evaluation import evaluation_summary
 from rlle.runtime.events import listening
-from rlle.runtime.files import check_outputs
 from rlle.runtime.ranks import ranks
 
 _REVIEWED = "The images to pick from. With --labels and no SRC, the model's own training images."

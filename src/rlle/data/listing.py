@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from rlle.data.addresses import EXACT
 from rlle.data.items import Item
 from rlle.data.labels import EXAMPLE, class_counts, folded, labelled_only, unknown_label, without_labels
 from rlle.data.marks import without_replaced
@@ -15,7 +16,6 @@ from rlle.data.sources.base import Listing, Source
 from rlle.data.sources.resolve.splits import kind_of, rest_of, words_of
 from rlle.errors import InputError, listing
 from rlle.runtime.events import log
-from rlle.runtime.files import EXACT
 
 _STORAGE = ("part", "batch", "fold", "shard", "annotations", "masks", "unlabeled", "unlabelled")
 # What labelling tools and people call the images that have no label yet, without the marks between the words.

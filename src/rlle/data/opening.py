@@ -5,10 +5,11 @@ import re
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 
+from rlle.data.addresses import EXACT, SPLITS, parse_address
 from rlle.data.datasets import DATA_SETS, open_data_set
 from rlle.data.items import Item
 from rlle.data.sources.base import Listing, Request, Source, Split
@@ -18,23 +19,11 @@ from rlle.data.sources.resolve.paths import is_table, path_listings, pattern_lis
 from rlle.data.sources.resolve.patterns import glob_matches
 from rlle.errors import EmptySourceError, InputError, did_you_mean, listing
 from rlle.runtime.events import log
-from rlle.runtime.files import EXACT
 from rlle.runtime.ranks import ranks
 from rlle.settings import PathLike
 
 # Paths stay strings here, to be reported as the user wrote them.
 # ruff: noqa: PTH100, PTH110
-
-_SPLITS: dict[str, Split] = {"train": "train", "val": "val", "test": "test"}
-
-
-@dataclass(frozen=True)
-class _Address:
-    """The parts of `PATH#column:split`."""
-
-    path: str
-    choice: str | None
-    split: Split | None
 
 
 def builtin_name(text: str, names: Collection[str]) -> str | None:
@@ -45,7 +34,7 @@ def builtin_name(text: str, names: Collection[str]) -> str | None:
     name = text.partition(":")[0]
     if name not in names:
         return None
-    if os.path.lexists(text) or (os.path.lexists(name) and text.removeprefix(f"{name}:") in _SPLITS):
+    if os.path.lexists(text) or (os.path.lexists(name) and text.removeprefix(f"{name}:") in SPLITS):
         log.info("Using the path %s. For the built-in source of that name, write builtin:%s.", text, text)
         return None
     return text
@@ -58,7 +47,8 @@ def open_source(source: PathLike, split: Split | None = None, *, other_names: Co
     the caller's own built-in names, offered when the source is not found.
     """
     name = _as_text(source)
-    exact = name.endswith(EXACT) and not os.path.exists(name)
+    address = parse_address(name)
+    exact = address.exact
     text = name.removesuffix(EXACT) if exact else name
     if text == "-":
         return replace(_standard_input(), exact=exact)
@@ -67,7 +57,6 @@ def open_source(source: PathLike, split: Split | None = None, *, other_names: Co
         builtin = data_set.partition(":")[0]
         return Source(data_set, reported([found], data_set), builtin=builtin, opened=(found,), exact=exact)
 
-    address = _parse_address(text)
     path = address.path
     request = Request(address.split or split, address.choice)
     if os.path.exists(path):
@@ -81,9 +70,8 @@ def open_source(source: PathLike, split: Split | None = None, *, other_names: Co
     first = next(items, None)
     if first is None:
         raise EmptySourceError(f"No images in {text}. Name a source that holds JPEG, PNG or other image files.")
-    if address.split and not any(
-        each.splits for each in opened
-    ):  # It would give all its images, training images included.
+    # It would give all its images, training images included.
+    if address.split and not any(each.splits for each in opened):
         raise InputError(f"{path} is not split into train and test. Name it without ':{address.split}'.")
     if address.choice and not any(each.has_choice for each in opened):
         raise InputError(f"{path} has no table with a column {address.choice}. Name it without '#{address.choice}'.")
@@ -133,18 +121,6 @@ def _standard_input() -> Source:
     return Source("standard input", reported([found], "standard input"), live=True, opened=(found,))
 
 
-def _parse_address(text: str) -> _Address:
-    """A path that exists is taken whole, whatever marks it holds."""
-    path, _, suffix = text.rpartition(":")
-    split = None if os.path.exists(text) else _SPLITS.get(suffix)
-    if split is None:
-        path = text
-    holder, _, choice = path.rpartition("#")
-    if choice and os.sep not in choice and holder and not _exists(path) and _exists(holder):
-        return _Address(holder, choice, split)
-    return _Address(path, None, split)
-
-
 def _as_text(source: object) -> str:
     if not isinstance(source, str | os.PathLike):
         raise InputError(
@@ -152,10 +128,6 @@ def _as_text(source: object) -> str:
             "To score images in memory, or a list of them, use rlle.Scorer."
         )
     return os.fsdecode(source)
-
-
-def _exists(text: str) -> bool:
-    return os.path.exists(text) or bool(glob_matches(text))
 
 
 def _without_repeated_rows(sources: list[Source]) -> list[Source]:

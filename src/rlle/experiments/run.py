@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Unpack
 
+from rlle.data.outputs import check_outputs
 from rlle.errors import InputError
 from rlle.experiments.images import ImageSets
 from rlle.experiments.protocols import active, budget, compare, toy
@@ -17,7 +18,7 @@ from rlle.reports.documents import describe_environment, write_json
 from rlle.reports.figures import write_plots
 from rlle.reports.schema import SCHEMA, RunReport
 from rlle.runtime.events import log
-from rlle.runtime.files import check_outputs, write_output
+from rlle.runtime.files import write_output
 from rlle.runtime.ranks import require_single_process
 from rlle.settings import PathLike, RuntimeSettings
 from rlle.settings.keywords import RuntimeOptions

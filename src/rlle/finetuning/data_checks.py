@@ -4,12 +4,12 @@ import re
 from collections import Counter, defaultdict
 from typing import TypeVar
 
+from rlle.data.addresses import EXACT
 from rlle.data.items import Item
 from rlle.data.names import canonical
 from rlle.data.reading import Images
 from rlle.errors import InputError, listing
 from rlle.runtime.events import log
-from rlle.runtime.files import EXACT
 
 AnyImages = TypeVar("AnyImages", bound=Images)
 

@@ -1,20 +1,16 @@
 """Reading text files, and writing files so that they appear whole or not at all."""
 
-import glob
 import io
-import mimetypes
 import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
-import bracex
 import chardet
 from chardet import EncodingEra
 from platformdirs.unix import Unix
@@ -22,12 +18,8 @@ from platformdirs.unix import Unix
 from rlle.errors import InputError, first_line, listing
 from rlle.runtime.events import log
 from rlle.runtime.ranks import ranks
-from rlle.settings import PathLike
-
-EXACT = ":exact"  # Ends the name of a source whose labels are to be taken as they are written.
 
 _CHUNK_BYTES = 1 << 20
-_MOST_SPELLINGS = 100_000
 _UNAMBIGUOUS = ("ascii", "utf")
 _WORD = re.compile(r'[^\s,;|/"]+')
 
@@ -61,64 +53,6 @@ def check_writable(path: Path) -> None:
         probe.unlink()
     except OSError as error:
         raise InputError(f"Can't write {path}: {first_line(error)}. Choose another place.") from error
-
-
-def check_outputs(outputs: Iterable[PathLike | None], *, inputs: Iterable[PathLike | None] = ()) -> None:
-    """Refuse, before any work, an output that can't be written or that would overwrite an input.
-
-    An input may be spelt as any source is. No output is an image, so an image in its place is somebody's data.
-    """
-    sources, written = [os.fspath(each) for each in inputs if each], set()
-    for path in (Path(output) for output in outputs if output):
-        is_image = path.is_file() and (mimetypes.guess_type(path)[0] or "").startswith("image/")
-        if is_image or path.resolve() in written or any(_reads(source, path) for source in sources):
-            reason = "it would replace an image" if is_image else "this command already uses that file"
-            raise InputError(f"Can't write {path}: {reason}. Choose another name.")
-        check_writable(path)
-        written.add(path.resolve())
-
-
-def check_checkpoint_output(path: Path, *, model: Path | None, inputs: Iterable[PathLike | None]) -> None:
-    """A checkpoint may replace the `model` that it came from, which becomes NAME.bak. That must be no input either."""
-    inputs = list(inputs)
-    check_outputs([path], inputs=inputs)
-    if path.exists() and not is_stream(path):
-        check_outputs([f"{path.resolve()}.bak"], inputs=[model, *inputs])
-
-
-def spelt_out(pattern: str) -> list[str]:
-    """Expand braces as a shell does: `shard-{0..1}.tar` is two names."""
-    try:
-        return bracex.expand(pattern, keep_escapes=True, limit=_MOST_SPELLINGS)
-    except bracex.ExpansionLimitException as error:
-        raise InputError(f"{pattern} stands for over {_MOST_SPELLINGS:,} names. Write * instead.") from error
-
-
-def _reads(source: str, output: Path) -> bool:
-    """Tell whether a path, `PATH#column:split`, glob, `hf:FOLDER` or standard input stands for the file `output`."""
-    if is_stream(output):
-        return False
-    if Path(source).resolve() == output.resolve():
-        return True
-    if source.endswith(EXACT):
-        return _reads(source.removesuffix(EXACT), output)
-    if not output.exists():
-        return False
-    prefix, _, rest = source.partition(":")
-    paths = [name for path in (source, source.rpartition(":")[0]) for name in (path, path.rpartition("#")[0]) if name]
-    names: list[str | int] = [0] if source == "-" else [*paths]
-    if prefix in ("hf", "local-dir"):
-        saved = (Path(rest).expanduser().glob(pattern) for pattern in ("*config.json", "model*", "pytorch_model*"))
-        names += map(str, chain(*saved))
-    # A glob skips tables and reports, so only what holds images counts.
-    elif output.suffix.lower() not in (".csv", ".tsv", ".txt", ".json", ".jsonl", ".html", ".safetensors"):
-        globs = (each.replace("{label}", "*") for path in paths for each in (path, *spelt_out(path)))
-        names += (name for each in set(globs) for name in glob.glob(each, recursive=True))  # noqa: PTH207
-    for name in names:
-        with suppress(OSError, ValueError):
-            if os.path.samestat(os.stat(name), output.stat()):  # noqa: PTH116
-                return True
-    return False
 
 
 @contextmanager
@@ -207,13 +141,13 @@ def decode_text(data: bytes, path: str, *, kind: str) -> Text:
     try:
         content = io.TextIOWrapper(io.BytesIO(data), encoding).read()
     except UnicodeError as error:
-        raise InputError(f"The {kind} {path} is only partly in {encoding}. Save it as UTF-8 text.") from error
+        raise InputError(f"The {kind} {path} is cut short or damaged. Save it again as UTF-8 text.") from error
     return Text(content, warnings_of_guess(path, encoding, content, "save it as UTF-8; Excel calls that CSV UTF-8"))
 
 
 def encoding_of(data: bytes, era: EncodingEra = EncodingEra.MODERN_WEB) -> str | None:
     """Return None for what is no text. In a few words, the encodings of other eras would often win by chance."""
-    return chardet.detect(data, encoding_era=era, max_bytes=len(data) + 1)["encoding"]
+    return chardet.detect(data, encoding_era=era, max_bytes=len(data) + 1, no_match_encoding=None)["encoding"]
 
 
 def warnings_of_guess(subject: str, encoding: str, content: str, remedy: str) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from rlle.core.heads import heads_around
 from rlle.data.items import Item, sample_rows
 from rlle.data.labels import class_counts, labelled_only
 from rlle.data.opening import open_sources
+from rlle.data.outputs import check_checkpoint_output
 from rlle.errors import InputError
 from rlle.finetuning.own_network import OwnHead, show_accuracy, warn_of_numbered_outputs
 from rlle.finetuning.replacing import check_replacement
@@ -18,7 +19,6 @@ from rlle.models.building import linear_layer, load_headless
 from rlle.reports.documents import describe_model
 from rlle.reports.schema import ModelInfo
 from rlle.runtime.device import choose_compute
-from rlle.runtime.files import check_checkpoint_output
 from rlle.runtime.locks import sole_writer
 from rlle.settings import AttachSettings, RuntimeSettings, model_path
 from rlle.settings.keywords import AttachOptions

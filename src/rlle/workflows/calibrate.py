@@ -11,6 +11,7 @@ from rlle.core.kinds import Kind
 from rlle.data.labels import class_counts, class_indices, with_label
 from rlle.data.listing import listed
 from rlle.data.opening import open_source
+from rlle.data.outputs import check_checkpoint_output, check_outputs
 from rlle.data.sources.base import Source
 from rlle.errors import InputError
 from rlle.finetuning.data_checks import without_contradictions
@@ -28,7 +29,6 @@ from rlle.reports.documents import describe_unreadable, header, write_json
 from rlle.reports.evaluation import calibration_section
 from rlle.reports.schema import CalibrateReport
 from rlle.runtime.events import log
-from rlle.runtime.files import check_checkpoint_output, check_outputs
 from rlle.runtime.locks import sole_writer
 from rlle.settings import DEFAULT_FALSE_ALARM, CalibrateSettings, PathLike, model_path
 from rlle.settings.keywords import CalibrateOptions

@@ -7,6 +7,7 @@ import numpy as np
 
 from rlle.core.drift import unfamiliarity
 from rlle.data.opening import open_sources
+from rlle.data.outputs import check_outputs
 from rlle.data.sources.base import Source
 from rlle.errors import InputError
 from rlle.inference.limits import require_verdicts, warn_of_precision
@@ -15,7 +16,6 @@ from rlle.reports.documents import describe_unreadable, header, write_json
 from rlle.reports.drift import drift_section
 from rlle.reports.schema import DriftReport
 from rlle.runtime.events import log, progress
-from rlle.runtime.files import check_outputs
 from rlle.settings import DriftSettings, PathLike, model_path
 from rlle.settings.keywords import DriftOptions
 

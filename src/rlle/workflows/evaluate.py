@@ -12,6 +12,7 @@ from rlle.data.labels import apart_from_examples, class_counts, class_indices
 from rlle.data.listing import listed
 from rlle.data.names import canonical
 from rlle.data.opening import named_sources, open_source
+from rlle.data.outputs import check_outputs
 from rlle.data.sources.base import Source
 from rlle.errors import InputError, listing
 from rlle.inference.baselines import baseline_names, fit_baselines
@@ -26,7 +27,7 @@ from rlle.reports.operating_points import Choices
 from rlle.reports.rows import AMBIGUOUS_SET, TEST_SET, RowSet, write_rows
 from rlle.reports.schema import Corruptions, EvaluateReport, Shift
 from rlle.runtime.events import log, progress
-from rlle.runtime.files import check_outputs, check_writable
+from rlle.runtime.files import check_writable
 from rlle.runtime.ranks import ranks
 from rlle.settings import CORRUPTION_IMAGES, EvaluateSettings, PathLike, model_path
 from rlle.settings.keywords import EvaluateOptions

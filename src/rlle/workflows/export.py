@@ -8,6 +8,7 @@ import torch
 
 from rlle.checkpoints.checkpoint import Checkpoint
 from rlle.checkpoints.storage import checkpoint_bytes, load_checkpoint
+from rlle.data.outputs import check_outputs
 from rlle.errors import InputError
 from rlle.finetuning.replacing import check_replacement
 from rlle.inference.limits import warn_of_limits
@@ -15,7 +16,7 @@ from rlle.inference.onnx.export import export_checkpoint, require_exporter
 from rlle.inference.scorer import load_model
 from rlle.reports.documents import describe_model
 from rlle.reports.schema import SCHEMA, ExportReport
-from rlle.runtime.files import check_outputs, write_output
+from rlle.runtime.files import write_output
 from rlle.settings import ExportSettings, PathLike, model_path
 from rlle.settings.fields import flag_of
 from rlle.settings.keywords import ExportOptions

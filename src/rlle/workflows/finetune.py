@@ -6,6 +6,7 @@ from typing import Unpack
 from rlle.checkpoints.checkpoint import Checkpoint
 from rlle.checkpoints.metadata import read_metadata
 from rlle.data.opening import open_source, open_sources
+from rlle.data.outputs import check_checkpoint_output, check_outputs
 from rlle.data.repulsion import DEFAULT_REPULSION, open_repulsion
 from rlle.errors import InputError
 from rlle.finetuning.pipeline import finetune_model
@@ -19,7 +20,6 @@ from rlle.reports.evaluation import calibration_section
 from rlle.reports.schema import FinetuneReport
 from rlle.runtime.device import choose_compute
 from rlle.runtime.events import log
-from rlle.runtime.files import check_checkpoint_output, check_outputs
 from rlle.runtime.locks import sole_writer
 from rlle.settings import FinetuneSettings, PathLike, Targets, model_path
 from rlle.settings.keywords import FinetuneOptions

@@ -6,6 +6,7 @@ from typing import Unpack
 from rlle.checkpoints.whereabouts import remember
 from rlle.data.labels import unknown_label
 from rlle.data.opening import open_sources
+from rlle.data.outputs import check_outputs
 from rlle.errors import InputError
 from rlle.finetuning.finding import Places
 from rlle.finetuning.recall import training_images, training_record
@@ -15,7 +16,6 @@ from rlle.reports.page.choosing import choose_labelled, choose_new
 from rlle.reports.page.picks import Review
 from rlle.reports.page.review import write_review
 from rlle.runtime.events import log
-from rlle.runtime.files import check_outputs
 from rlle.settings import PathLike, ReviewSettings, model_path
 from rlle.settings.keywords import ReviewOptions
 

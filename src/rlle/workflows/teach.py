@@ -16,6 +16,7 @@ from rlle.data.labels import class_name_of, with_label
 from rlle.data.listing import listed
 from rlle.data.names import canonical
 from rlle.data.opening import open_sources
+from rlle.data.outputs import check_checkpoint_output, check_outputs
 from rlle.data.sources.base import Source
 from rlle.errors import InputError
 from rlle.finetuning.finding import Places
@@ -31,7 +32,7 @@ from rlle.reports.evaluation import calibration_section
 from rlle.reports.lessons import comparison_section, taught_section, unchanged_calibration_section
 from rlle.reports.schema import Taught, TeachReport
 from rlle.runtime.events import log
-from rlle.runtime.files import cache_folder, check_checkpoint_output, check_outputs, write_output
+from rlle.runtime.files import cache_folder, write_output
 from rlle.runtime.locks import sole_writer
 from rlle.settings import PathLike, Targets, TeachSettings, model_path
 from rlle.settings.keywords import TeachOptions

@@ -8,15 +8,17 @@ from collections.abc import Sequence
 from fnmatch import translate
 from pathlib import Path
 
+import bracex
+
 from rlle.data.sources.parse.file_kinds import is_hidden
 from rlle.errors import InputError
-from rlle.runtime.files import spelt_out
 
 # Paths stay strings here, to be reported as the user wrote them.
 # ruff: noqa: PTH112, PTH118, PTH207
 
 LABEL = "{label}"
 _MOST_SAMPLED = 2000
+_MOST_SPELLINGS = 100_000
 
 
 def glob_matches(pattern: str) -> list[str]:
@@ -26,11 +28,19 @@ def glob_matches(pattern: str) -> list[str]:
     pattern = pattern.replace(LABEL, "?*")
     if found := _matches(pattern):
         return found
-    each = {spelling: _matches(spelling) for spelling in spelt_out(pattern)}
+    each = {spelling: _matches(spelling) for spelling in _spelt_out(pattern)}
     gaps = [spelling for spelling, paths in each.items() if not paths and spelling == glob.escape(spelling)]
     if gaps and any(each.values()):
         raise InputError(f"{gaps[0]} is missing from {pattern}. Fetch it, or change the pattern.")
     return sorted({path for paths in each.values() for path in paths})
+
+
+def _spelt_out(pattern: str) -> list[str]:
+    """Expand braces as a shell does: `shard-{0..1}.tar` is two names."""
+    try:
+        return bracex.expand(pattern, keep_escapes=True, limit=_MOST_SPELLINGS)
+    except bracex.ExpansionLimitException as error:
+        raise InputError(f"{pattern} stands for over {_MOST_SPELLINGS:,} names. Write * instead.") from error
 
 
 def _matches(pattern: str) -> list[str]:
@@ -43,7 +53,7 @@ def _matches(pattern: str) -> list[str]:
 
 def labels_in(paths: Sequence[str], pattern: str) -> list[str | None]:
     """Return what `{label}` stands for in each path: as much of one name as it can, but never half of a number."""
-    expressions = [_expression(spelling) for spelling in spelt_out(pattern)]
+    expressions = [_expression(spelling) for spelling in _spelt_out(pattern)]
     labels = []
     for path in paths:
         matches = (expression.fullmatch(Path(path).as_posix()) for expression in expressions)

@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import io
 import json
+import re
 import struct
 import tarfile
 import zipfile
@@ -22,6 +23,7 @@ from sklearn.datasets import load_digits
 from rlle.data.datasets import DATA_SETS, characters, cifar, fetching
 from rlle.data.images.pixels import Decoding
 from rlle.data.opening import open_source
+from rlle.errors import DownloadError
 from rlle.runtime.downloads import download, download_path
 
 RNG = np.random.default_rng(0)
@@ -235,7 +237,13 @@ def test_textures_is_dtd_where_it_can_be_had(serve, task):
 
 
 @pytest.mark.parametrize("name", sorted(DATA_SETS.keys() - {"digits"}))
-def test_without_a_network_the_error_says_which_file_goes_where(name, model, empty_cache, monkeypatch):
+def test_without_a_network_the_error_says_which_file_goes_where(name, empty_cache, monkeypatch):
     monkeypatch.setenv("RLLE_DOWNLOAD", "none")
-    message = run("score", f"{name}:{DATA_SETS[name].parts[0]}", "--model", model, expect=4).err
-    assert "Get http" in message and f"save it as {empty_cache}/downloads/" in message
+    with pytest.raises(DownloadError, match=f"Get http.* save it as {empty_cache}/downloads/"):
+        list(open_source(f"{name}:{DATA_SETS[name].parts[0]}"))
+
+
+@pytest.mark.parametrize("name", ["cifar10", "cifar100", "stanford-cars"])
+def test_a_data_set_on_hugging_face_is_asked_for_at_a_commit(name, model, empty_cache, monkeypatch):
+    monkeypatch.setenv("RLLE_DOWNLOAD", "none")
+    assert re.search("/resolve/[0-9a-f]{40}/", run("score", name, "--model", model, expect=4).err)

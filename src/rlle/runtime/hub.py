@@ -19,9 +19,13 @@ class MissingFileError(InputError):
     """A repository or a folder has none of the files that were asked for."""
 
 
-def hub_file(repository: str, names: Sequence[str], *, kind: str = "model") -> Path:
-    """Return the first of `names` that `owner/name[@revision]` holds. A cached file needs no network."""
+def hub_file(repository: str, names: Sequence[str], *, kind: str = "model", pinned: str = "") -> Path:
+    """Return the first of `names` that `owner/name[@revision]` holds. A cached file needs no network.
+
+    `pinned` is the commit to take if `repository` names none. It is no part of the folder for files placed by hand.
+    """
     repo_id, _, revision = repository.partition("@")
+    revision = revision or pinned
     try:
         validate_repo_id(repo_id)
     except errors.HFValidationError as error:

@@ -19,6 +19,7 @@ CORRUPTED = {
     10: RemoteFile("https://zenodo.org/record/2535967/files/CIFAR-10-C.tar", "md5:56bf5dcef84df0e2308c6dcbcbbd8499"),
     100: RemoteFile("https://zenodo.org/record/3555552/files/CIFAR-100-C.tar", "md5:11f0ed0f1191edbf9fa23466ae6021d3"),
 }
+_COMMITS = {10: "0b2714987fa478483af9968de7c934580d0bb9a2", 100: "aadb3af77e9048adbea6b47c21a81e47dd092ae5"}
 _MISSPELT = {"cra": "crab"}  # In the copy on Hugging Face.
 _CIFAR_10 = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 
@@ -52,7 +53,8 @@ def svhn(split: str) -> Iterator[Item]:
 def _cifar_file(classes: int, split: str) -> Path:
     # The authors' copy on Hugging Face needs no unpickling, unlike their archive.
     folder = "plain_text" if classes == 10 else "cifar100"
-    return hub_file(f"uoft-cs/cifar{classes}", (f"{folder}/{split}-00000-of-00001.parquet",), kind="dataset")
+    name = f"{folder}/{split}-00000-of-00001.parquet"
+    return hub_file(f"uoft-cs/cifar{classes}", (name,), kind="dataset", pinned=_COMMITS[classes])
 
 
 def _cifar_100_names() -> tuple[str, ...]:

@@ -3,7 +3,6 @@
 import csv
 import io
 import os
-import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -29,8 +28,6 @@ def write_images(folder: Path) -> None:
         raise InputError(f"{folder} holds other files. Name a new or empty folder with -o.")
     folder.mkdir(parents=True, exist_ok=True)
     marker.touch()
-    for part in ("train", "pool"):  # An earlier version's images would be in both.
-        shutil.rmtree(folder / part, ignore_errors=True)
     for position, item in enumerate(open_source("builtin:digits:train")):
         if position % _POOL_EVERY == 0:
             _write(item, folder / f"pool/{item.label}/{_number(item)}")

@@ -77,6 +77,28 @@ def test_max_pixels_counts_the_pixels_in_the_file(serve, kind):
     assert (fits["error"], over["error"]) == (None, "over the limit of 0.4 megapixels: 801 x 500")
 
 
+def test_each_page_of_a_tiff_gets_a_row_and_counts_towards_the_limits(serve, files):
+    first, *others = [Image.open(files[row]) for row in (0, 12, 24)]
+    scan = encode(first, "TIFF", save_all=True, append_images=others)
+    with serve(max_queue=4, max_pixels=10_000) as client:
+        rows = client.post(files=[("files", ("scan.tif", scan)), ("files", ("a.png", encode(first)))]).json()
+        assert [(row["path"], row["label"]) for row in rows] == [
+            ("scan.tif", "blue"),
+            ("scan.tif#1", "green"),
+            ("scan.tif#2", "red"),
+            ("a.png", "blue"),
+        ]
+        assert [row["path"] for row in client.post(scan).json()] == ["#0", "#0#1", "#0#2"]
+        refusal = client.post(files=[("files", ("scan.tif", scan))] * 2)
+        assert refusal.status_code == 413 and "more than 4 images" in refusal.json()["detail"]
+        uneven = encode(first, "TIFF", save_all=True, append_images=[first.resize((200, 200))])
+        assert [row["error"] for row in client.post(uneven).json()] == [
+            None,
+            "over the limit of 0.01 megapixels: 200 x 200",
+        ]
+        assert client.metric("rlle_queue_images") == 0
+
+
 def test_large_images_are_decoded_few_at_a_time_and_small_ones_go_by(serve, files, large):
     with serve(workers=4) as client, ThreadPoolExecutor(4) as pool:
         slow = [pool.submit(client.form, [path] * 2) for path in (large.huge, large.medium) * 2]

@@ -2,12 +2,13 @@
 
 import threading
 from collections.abc import Callable, Hashable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 
 from rlle.data.images.footprint import MAX_MEMORY, Footprint
 from rlle.data.images.preprocessing import Preprocessing
-from rlle.data.items import BrokenItem, BytesItem, Item
+from rlle.data.items import BrokenItem, BytesItem
 from rlle.data.loading.batches import LoadedItem, load_item
 from rlle.errors import UnreadableImageError
 from rlle.runtime.memory import MemoryBudget
@@ -37,16 +38,17 @@ class _Job:
 
 
 class _Lane:
+    """Threads that share some memory, and take the jobs of each request in turn."""
+
     def __init__(self, threads: int, memory: int) -> None:
-        self.budget = MemoryBudget(memory)
+        self._budget = MemoryBudget(memory)
         self._pool = ThreadPoolExecutor(threads, "rlle-serve-decode", initializer=thread_count)
-        self._waiting: Turns[tuple[_Job, Callable[[_Job], Item | None]]] = Turns()
+        self._waiting: Turns[tuple[Callable[[_Job], None], _Job, int]] = Turns()
         self._lock = threading.Lock()
 
-    def add(self, job: _Job, admit: Callable[[_Job], Item | None]) -> None:
-        """Queue a job. In its turn, `admit` returns what to load, or None if it has passed the job on."""
+    def add(self, step: Callable[[_Job], None], job: _Job, memory: int) -> None:
         with self._lock:
-            self._waiting.add(job.owner, [(job, admit)])
+            self._waiting.add(job.owner, [(step, job, memory)])
         self._pool.submit(self._run_next)
 
     def drop(self, owner: Hashable) -> None:
@@ -60,19 +62,19 @@ class _Lane:
         with self._lock:
             if not self._waiting:
                 return
-            job, admit = self._waiting.pop()
+            step, job, memory = self._waiting.pop()
         try:
-            with self.budget.turn():
-                item = None if job.result.cancelled() else admit(job)
-                if item is not None and job.result.set_running_or_notify_cancel():
-                    job.result.set_result(load_item(item, job.preprocessing))
+            with self._budget.turn():
+                self._budget.take(memory)
+                if not job.result.cancelled():
+                    step(job)
         except Exception as error:  # Such as no memory for one image, which must fail only its own request.
-            if job.result.running() or job.result.set_running_or_notify_cancel():
+            with suppress(InvalidStateError):  # The request has ended.
                 job.result.set_exception(error)
 
 
 class Decoders:
-    """Every image starts in the lane of the small ones, where its header decides whether it moves on."""
+    """An image's header is read in the lane of the small ones, and decides in which lane it is decoded."""
 
     def __init__(self, workers: int, max_pixels: int) -> None:
         self._max_pixels = max_pixels
@@ -91,7 +93,7 @@ class Decoders:
             preprocessing: That of the model which will get it.
         """
         job = _Job(owner, item, preprocessing, Future())
-        self._small.add(job, self._sort)
+        self._small.add(self._sort, job, _HEADER_COPIES * len(item.data))
         return job.result
 
     def drop(self, owner: Hashable) -> None:
@@ -103,26 +105,21 @@ class Decoders:
         for lane in self._lanes:
             lane.close()
 
-    def _sort(self, job: _Job) -> Item | None:
-        data = job.item.data
-        self._small.budget.take(_HEADER_COPIES * len(data))
+    def _sort(self, job: _Job) -> None:
         try:
             footprint = job.item.footprint(job.preprocessing.decoding())
             footprint.check(self._max_pixels, self._max_memory)
         except UnreadableImageError as error:
-            return BrokenItem(job.item.path, None, why_unreadable(data, error))
-        lane = self._lane_for(footprint)
-
-        def admit(job: _Job) -> Item:
-            lane.budget.take(footprint.memory)
-            return job.item
-
-        if lane is self._small:
-            return admit(job)
-        lane.add(job, admit)
-        return None
+            broken = BrokenItem(job.item.path, None, why_unreadable(job.item.data, error))
+            job.result.set_result(load_item(broken, job.preprocessing))
+        else:
+            self._lane_for(footprint).add(_decode, job, footprint.memory)
 
     def _lane_for(self, footprint: Footprint) -> _Lane:
         if footprint.memory <= _SMALL_MEMORY and footprint.pixels <= _SMALL_PIXELS:
             return self._small
         return self._medium if footprint.memory <= _MEDIUM_LANE_MEMORY else self._large
+
+
+def _decode(job: _Job) -> None:
+    job.result.set_result(load_item(job.item, job.preprocessing))

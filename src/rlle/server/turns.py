@@ -12,23 +12,20 @@ class Turns(Generic[Job]):
 
     def __init__(self) -> None:
         self._jobs: OrderedDict[Hashable, deque[Job]] = OrderedDict()
-        self._count = 0
 
     def __len__(self) -> int:
-        return self._count
+        return sum(map(len, self._jobs.values()))
 
     def add(self, owner: Hashable, jobs: Iterable[Job]) -> None:
         for job in jobs:
             self._jobs.setdefault(owner, deque()).append(job)
-            self._count += 1
 
     def pop(self) -> Job:
         owner, jobs = self._jobs.popitem(last=False)
         job = jobs.popleft()
         if jobs:
             self._jobs[owner] = jobs
-        self._count -= 1
         return job
 
     def drop(self, owner: Hashable) -> None:
-        self._count -= len(self._jobs.pop(owner, ()))
+        self._jobs.pop(owner, None)

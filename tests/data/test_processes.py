@@ -53,6 +53,8 @@ def assert_same(batches, expected):
 def every_kind_of_source():
     rng = np.random.default_rng(0)
     files = {f"{number}.jpg": encode(picture(COLOURS["red"], rng), "JPEG") for number in range(4)}
+    first, second = (picture(COLOURS[name], rng) for name in ("red", "blue"))
+    files["pages.tif"] = encode(first, "TIFF", save_all=True, append_images=[second])
     files["cut.jpg"] = files["0.jpg"][:-200]
     Path("folder").mkdir()
     with zipfile.ZipFile("images.zip", "w", zipfile.ZIP_DEFLATED) as archive:
@@ -63,19 +65,20 @@ def every_kind_of_source():
         with tarfile.open(name, mode) as archive:
             archive.add("folder")
     cells = [{"bytes": content, "path": name} for name, content in files.items()]
-    pyarrow.parquet.write_table(pyarrow.table({"image": cells, "site": list("abcde")}), "images.parquet")
+    pyarrow.parquet.write_table(pyarrow.table({"image": cells, "site": list("abcdef")}), "images.parquet")
     np.savez("images.npz", images=rng.integers(256, size=(3, 30, 30, 3), dtype=np.uint8))
     Path("table.csv").write_text("path,label,site\nfolder/1.jpg,red,a\nimages.zip#2.jpg,red,b\n")
     names = ["folder", "images.zip", "images.tar", "images.tar.gz", "images.parquet", "images.npz", "table.csv"]
     items = [item for name in names for item in open_source(name)]
-    inputs = SamplerInputs(items[5:9], side=24, limit=3, seed=0)
+    inputs = SamplerInputs(items[7:11], side=24, limit=3, seed=0)
     made = [item for name in ("generated", "noise", "patches") for item in SAMPLERS[name]()(inputs).items]
-    others = [CorruptedItem("blurred", None, items[6], "defocus_blur", 2, 32), FileItem("missing.jpg", None)]
+    others = [CorruptedItem("blurred", None, items[8], "defocus_blur", 2, 32), FileItem("missing.jpg", None)]
     return [*items, *made, *others, *islice(open_source("builtin:digits"), 2)]
 
 
 def test_processes_decode_every_kind_of_source_as_threads_do(in_processes):
     items = every_kind_of_source()
+    assert sum(getattr(item, "page", None) == 1 for item in items) == 5
     batches = load(items, processes=1)  # They are all kept, so no batch's memory may be used for a later one.
     assert sum(in_processes) == len(items)
     assert sum(error is not None for batch in batches for error in batch.errors) == 6

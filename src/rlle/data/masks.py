@@ -11,6 +11,7 @@ from PIL import Image
 
 from rlle.data.images.pixels import Decoding
 from rlle.data.items import BrokenItem, Item, sample_rows
+from rlle.data.pages import without_page
 from rlle.errors import UnreadableImageError, listing
 from rlle.runtime.events import log
 
@@ -55,7 +56,7 @@ def _named_after_others(items: Sequence[Item]) -> list[Item]:
     for item in items:
         if isinstance(item, BrokenItem):
             continue
-        folder, name = os.path.split(item.path.replace("#", "/"))
+        folder, name = os.path.split(without_page(item.path).replace("#", "/"))
         stem, suffix = os.path.splitext(name)  # noqa: PTH122
         if suffix:  # A row of an array has none.
             twins[folder, stem].append(item)
@@ -74,7 +75,7 @@ def _named_after_others(items: Sequence[Item]) -> list[Item]:
 
 
 def _losslessness(item: Item) -> int:
-    suffix = PurePath(item.path).suffix.lower()
+    suffix = PurePath(without_page(item.path)).suffix.lower()
     return _LOSSLESS.index(suffix) if suffix in _LOSSLESS else -1
 
 

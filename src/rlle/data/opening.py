@@ -12,6 +12,7 @@ from pathlib import Path
 from rlle.data.addresses import EXACT, SPLITS, parse_address
 from rlle.data.datasets import DATA_SETS, open_data_set
 from rlle.data.items import Item
+from rlle.data.pages import without_page
 from rlle.data.sources.base import Listing, Request, Source, Split
 from rlle.data.sources.parse.stdin import stdin_items
 from rlle.data.sources.report import reported
@@ -139,7 +140,7 @@ def _without_repeated_rows(sources: list[Source]) -> list[Source]:
     def new_rows(rows: Iterable[Item]) -> Iterator[Item]:
         own = set()
         for row in rows:
-            own.add(path := os.path.abspath(row.path))
+            own.add(path := os.path.abspath(without_page(row.path)))
             holders = map(str, Path(path).parents) if os.path.exists(path) else [path.rpartition("#")[0]]
             if taken.isdisjoint([path, *holders]):
                 yield row

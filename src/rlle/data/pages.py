@@ -1,6 +1,8 @@
 """A TIFF of several pages is several images. The first has the file's path, and the second is `scan.tif#1`."""
 
 import os
+import re
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +14,8 @@ from rlle.errors import UnreadableImageError
 
 AnyItem = TypeVar("AnyItem", bound=Item)
 
-TIFF_SUFFIXES = (".tif", ".tiff")
+_TIFF_SUFFIXES = (".tif", ".tiff")
+_FURTHER_PAGE = re.compile(r"(.*\.tiff?)#\d+", re.IGNORECASE)
 
 
 def pages_of(item: AnyItem, most: int | None = None) -> list[AnyItem]:
@@ -25,9 +28,19 @@ def pages_of(item: AnyItem, most: int | None = None) -> list[AnyItem]:
     return [replace(item, path=f"{item.path}#{page}" if page else item.path, page=page) for page in range(count)]
 
 
+def without_page(path: str) -> str:
+    match = _FURTHER_PAGE.fullmatch(path)
+    return match[1] if match else path
+
+
+def files_named_by_page(rows: Iterable[Item]) -> set[str]:
+    """Return the files of which a table names a further page. There, the file's own path means only the first."""
+    return {file for row in rows if (file := without_page(row.path)) != row.path}
+
+
 def _count(item: EncodedItem, most: int | None) -> int:
     suffix = os.path.splitext(item.path.rpartition("#")[2])[1].lower()  # noqa: PTH122
-    if suffix not in ("", *TIFF_SUFFIXES) and not isinstance(item, BytesItem):
+    if suffix not in ("", *_TIFF_SUFFIXES) and not isinstance(item, BytesItem):
         return 1
     from rlle.data.images.tiff import count_pages  # Not at the top: tifffile is slow to load.
 

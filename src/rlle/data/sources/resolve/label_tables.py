@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from rlle.data.items import FileItem, Item
+from rlle.data.pages import without_page
 from rlle.data.sources.base import Listing, Request
 from rlle.data.sources.parse.columns import Column
 from rlle.data.sources.parse.tables import MAX_TABLE_BYTES, read_table_file
@@ -102,7 +103,8 @@ def _read_sheet(path: str, title: str, sheet: Sheet, request: Request, index: In
     long_rows = {at for at, row in enumerate(sheet.body) if _width(row.cells) > width} if labels.origin else set()
     names = _without_cut_labels(labels, long_rows, len(sheet.body))
 
-    cells = [row[sheet.path_column] for row in sheet.body]
+    written = [row[sheet.path_column] for row in sheet.body]
+    cells = list(map(without_page, written))
     origin = f"{labels.origin} of {path}"
     warnings = [*_row_warnings(path, sheet, long_rows), *splits.warnings]
     if sheet.base is None:
@@ -120,8 +122,9 @@ def _read_sheet(path: str, title: str, sheet: Sheet, request: Request, index: In
     items: list[Item] = []
     other_items: list[Item] = []
     for row, (image, name) in enumerate(zip(images, names, strict=True)):
+        page = written[row].removeprefix(cells[row])
         other_cells = {column.word: column.cells[row] for column in columns if column.is_titled}
-        (items if splits.keeps(row) else other_items).append(FileItem(image, name, columns=other_cells or None))
+        (items if splits.keeps(row) else other_items).append(FileItem(image + page, name, columns=other_cells or None))
     return Table(
         path,
         items,

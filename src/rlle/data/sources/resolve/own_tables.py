@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import PurePath
 
 from rlle.data.items import EncodedItem, FileItem, Item
+from rlle.data.pages import files_named_by_page, pages_of
 from rlle.data.sources.base import Listing, Request
 from rlle.data.sources.resolve.label_tables import Table, read_table
 from rlle.data.sources.resolve.locating import Index
@@ -53,6 +54,7 @@ class _Selection:
 def with_own_tables(layout: Layout, request: Request) -> Listing:
     """Let tables label the images, and pick the split's among them. They never add an image."""
     read = _read_tables(layout, request)
+    layout = _with_named_pages(layout, read.tables)
     of_split = _of_the_split(read.tables, request)
     own = _about_the_folder(of_split, layout)
     labelling = _giving_labels(own.tables, layout, request)
@@ -98,6 +100,15 @@ def with_own_tables(layout: Layout, request: Request) -> Listing:
         has_choice=bool(request.choice and labelling.tables),
         warnings=warnings,
     )
+
+
+def _with_named_pages(layout: Layout, tables: Sequence[Table]) -> Layout:
+    rows = (row for table in tables for row in (*table.items, *table.other_items))
+    paged = set(map(os.path.abspath, files_named_by_page(rows)))
+    if not paged:
+        return layout
+    files = (pages_of(item) if os.path.abspath(item.path) in paged else [item] for item in layout.images)
+    return replace(layout, images=[page for pages in files for page in pages])
 
 
 def _paths_of(items: Iterable[Item]) -> set[str]:

@@ -8,7 +8,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from rlle.data.items import FileItem, Item
-from rlle.data.pages import TIFF_SUFFIXES, pages_of
+from rlle.data.pages import files_named_by_page, pages_of
 from rlle.data.sources.base import Listing, Request, UnreadFile
 from rlle.data.sources.parse.file_kinds import TABLE_SUFFIXES, TAR_SUFFIXES, companions
 from rlle.data.sources.parse.folders import Folder, file_entry, walk
@@ -53,7 +53,7 @@ def path_listings(path: str, request: Request) -> Iterator[Listing]:
         yield from _folder_listings(path, request)
     elif is_table(path):
         found = table_listing(path, request)
-        yield replace(found, entries=_with_members(found.entries))
+        yield replace(found, entries=_with_members([row for row in found.entries if isinstance(row, Item)]))
     elif reader := _reader(path):
         yield reader(path, request)
     else:
@@ -137,30 +137,30 @@ def _of_the_split(paths: Sequence[str], source: str, request: Request) -> _Selec
     return _Selection(list(paths), [], request)
 
 
-def _with_members(rows: Iterable[Item | UnreadFile]) -> Iterator[Item | UnreadFile]:
-    """Let a table name an image inside another file as rlle's own rows do, such as `photos.zip#cats/1.jpg`."""
-    members: dict[str, dict[str, Item]] = {}
+def _with_members(rows: list[Item]) -> Iterator[Item]:
+    """Let a table name an image inside another file as rlle's own rows do: `photos.zip#cats/1.jpg` or `scan.tif#1`."""
+    paged = files_named_by_page(rows)
+    members = {page.path: page for file in paged for page in pages_of(FileItem(file, None))}
+    opened = set()
     for row in rows:
         found = _holder(row.path)
-        if found is None or not isinstance(row, Item):
-            yield row
-            continue
-        holder, reader = found
-        if holder not in members:
-            entries = reader(holder, Request()).entries
-            members[holder] = {entry.path: entry for entry in entries if isinstance(entry, Item)}
-        yield replace(members[holder].get(row.path, row), label=row.label, columns=row.columns)
+        if found and found not in opened:
+            opened.add(found)
+            members |= {member.path: member for member in _members(*found, paged)}
+        member = members.get(row.path)
+        yield replace(member, label=row.label, columns=row.columns) if member else row
 
 
-def _page_listing(path: str, _: Request) -> Listing:
-    return Listing(pages_of(FileItem(path, None)))
+def _members(holder: str, reader: Reader, paged: set[str]) -> Iterator[Item]:
+    for entry in reader(holder, Request()).entries:
+        if isinstance(entry, Item):
+            yield from pages_of(entry) if entry.path in paged else [entry]
 
 
 def _holder(path: str) -> tuple[str, Reader] | None:
     """Return the file before a `#` that holds many images, with its reader."""
     for mark in re.finditer("#", path):
         holder = path[: mark.start()]
-        reader = _page_listing if holder.lower().endswith(TIFF_SUFFIXES) else _reader(holder)
-        if reader and Path(holder).is_file():
+        if (reader := _reader(holder)) and Path(holder).is_file():
             return holder, reader
     return None

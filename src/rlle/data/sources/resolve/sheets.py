@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from rlle.data.pages import without_page
 from rlle.data.sources.parse.columns import LABEL_COLUMNS, header_word
 from rlle.data.sources.parse.file_kinds import is_image_name
 from rlle.data.sources.parse.tables import SAMPLED_ROWS, Dialect, Row
@@ -156,7 +157,7 @@ def _is_comment(row: Row) -> bool:
 
 
 def _names_image(cell: str) -> bool:
-    return is_image_name(cell) or bool(re.search(r"\.(npz|parquet)#", cell, re.IGNORECASE))
+    return is_image_name(without_page(cell)) or bool(re.search(r"\.(npz|parquet)#", cell, re.IGNORECASE))
 
 
 def _paths_in(row: Row, base: str | None) -> list[str]:

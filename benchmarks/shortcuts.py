@@ -19,7 +19,6 @@ from unittest.mock import patch
 
 import torch
 from plain import timed
-from rlle.inference.cpu.winograd import Winograd
 from torch.nn.functional import linear, scaled_dot_product_attention
 
 import rlle
@@ -41,7 +40,6 @@ def public_convolution(example, weight, bias, padding, stride, dilation, groups)
 
 # Each speed-up, with a backbone and a precision that use it, and what to put in its place.
 WITHOUT = {
-    "Winograd's convolutions": ("resnet18.a1_in1k", "fp32", Winograd, "suits", lambda *_: False),
     "Packed convolutions": ("resnet18.a1_in1k", "auto", packing, "_pack_direct", public_convolution),
     "Packed linear layers": ("dinov2-small", "auto", packing, "_pack_linear", public_linear),
     "Packed linear layers in float32": ("dinov2-small", "fp32", packing, "_pack_linear", public_linear),

@@ -41,7 +41,7 @@ FINETUNE = "finetune --backbone resnet18"
         (f"{FINETUNE} --data two -o notes.md/model", "Can't write notes.md/model"),
         (f"{FINETUNE} --data two --report empty", "it is a folder"),
         (f"{FINETUNE} --data two -o same --report same", "already uses that file"),
-        (f"{FINETUNE} --model m", "not both"),
+        (f"{FINETUNE} --model m", "no checkpoint at m"),
         (f"{FINETUNE} --heads 0", "--heads can't be 0"),
         (f"{FINETUNE} --head-lr nan", "--head-lr can't be nan"),
         (f"{FINETUNE} --std 1,2", "three for red, green and blue"),

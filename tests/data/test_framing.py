@@ -1,19 +1,18 @@
-import logging
+import shutil
 
 import numpy as np
 import pytest
-from helpers import ok
+from helpers import COLOURS, ok, picture
 from PIL import Image
-from rlle.data.framing import note_cropping
 
 from rlle.data.images.preprocessing import Preprocessing
-from rlle.data.items import ArrayItem
 
 CROP = Preprocessing(size=(224, 224), resize=256, interpolation="nearest", mean=(0, 0, 0), std=(1, 1, 1))
+GUARDED = CROP.model_copy(update={"longest": 1.5})
 
 
 @pytest.mark.parametrize("shape", [(240, 320), (300, 300), (400, 250)])
-@pytest.mark.parametrize("preprocessing", [CROP, CROP.reframed("squash", 256), CROP.reframed("pad", 256)])
+@pytest.mark.parametrize("preprocessing", [CROP, CROP.reframed("squash", 256), CROP.reframed("pad", 256), GUARDED])
 def test_the_shares_are_those_of_the_rows_and_columns_that_arrive(shape, preprocessing):
     rows, columns = np.indices(shape)
     # Each pixel says where it lies. Blue tells it from the padding.
@@ -21,20 +20,34 @@ def test_the_shares_are_those_of_the_rows_and_columns_that_arrive(shape, preproc
     image = Image.fromarray(places.round().astype(np.uint8))
     seen = preprocessing.crop(image)
     spans = np.ptp(seen[seen[..., 2] == 1], axis=0)[:2] / 255
-    assert preprocessing.shares_kept(image) == pytest.approx(spans, abs=0.015)
+    assert preprocessing.shares_kept(image.size) == pytest.approx(spans, abs=0.015)
 
 
-def test_the_note_is_of_the_typical_picture_and_only_for_a_crop(caplog):
-    caplog.set_level(logging.INFO)
-    items = [ArrayItem("", None, np.zeros(shape, np.uint8)) for shape in ((48, 64), (48, 64), (48, 48))]
-    note_cropping(items, CROP.reframed("squash"))
-    note_cropping(items, CROP.reframed("pad"))
-    assert not caplog.text
-    note_cropping(items, CROP)
-    assert "57% of a typical picture: 66% of its width and 88% of its height" in caplog.text
+@pytest.mark.parametrize("size", [(256, 256), (384, 256), (256, 300)])
+def test_a_picture_no_longer_than_the_training_pictures_is_cropped_as_ever(size):
+    image = picture(COLOURS["red"], np.random.default_rng(0), size)
+    np.testing.assert_array_equal(GUARDED.crop(image), CROP.crop(image))
 
 
-def test_finetune_says_what_it_sees(task):
-    command = [*task.without_data, "--data", task.test, "--head-steps", 5]
-    assert "note: The model sees the middle" in ok(*command).err
+@pytest.mark.parametrize(("size", "squashed"), [((1152, 256), (384, 256)), ((256, 1152), (256, 384))])
+def test_a_longer_picture_is_squashed_to_their_shape_before_the_crop(size, squashed):
+    image = picture(COLOURS["red"], np.random.default_rng(0), size)
+    np.testing.assert_array_equal(GUARDED.crop(image), CROP.crop(image.resize(squashed, Image.Resampling.NEAREST)))
+    for framing in ("squash", "pad"):
+        np.testing.assert_array_equal(GUARDED.reframed(framing).crop(image), CROP.reframed(framing).crop(image))
+
+
+def test_the_longest_shape_is_relative_to_the_inputs_and_stored_only_where_it_is_used():
+    wide = CROP.model_copy(update={"size": (100, 200), "resize": (100, 200), "longest": 1.5})
+    assert (wide.resized((1000, 100)), wide.resized((100, 1000))) == ((100, 300), (150, 200))
+    assert "longest" not in CROP.model_dump() and Preprocessing(**GUARDED.model_dump()) == GUARDED
+
+
+def test_finetune_says_what_it_sees_of_a_typical_picture_and_stores_the_longest(task):
+    shutil.copytree(task.test, "d")
+    Image.new("RGB", (68, 40), COLOURS["red"]).save("d/red/long.png")
+    command = [*task.without_data, "--data", "d", "--head-steps", 5]
+    cropped = ok(*command)
+    assert "note: The model sees the middle 75% of a typical picture: 80% of its width and 94% of" in cropped.err
+    assert cropped.json["model"]["preprocessing"]["longest"] == 1.75
     assert "The model sees" not in ok(*command, "--framing", "squash", "-o", "whole").err

@@ -74,12 +74,12 @@ def test_folders_that_are_splits(published, train, test):
     assert len(list(open_source(source))) == 3
 
 
-def test_folders_that_are_no_splits(caplog):
+def test_folders_that_are_no_splits():
     write("d/bullet_train/1.jpg d/test_tube/2.jpg e/valid/1.jpg e/invalid/2.jpg f/photos/1.jpg g/cat/2020/1.jpg")
     assert (read("e"), read("g")) == ("2=invalid 1=valid", "1=cat")
     assert [item.label for item in listed(open_source("f", "test"), ["photos", "scans"])] == ["photos"]
-    assert "look like splits" not in caplog.text
-    assert read("d") == "1=bullet_train 2=test_tube" and "look like splits" in caplog.text
+    write("d/bus/3.jpg")
+    assert read("d") == "1=bullet_train 3=bus 2=test_tube"
 
 
 def test_splits_inside_each_class(published):
@@ -88,20 +88,23 @@ def test_splits_inside_each_class(published):
 
 
 @pytest.mark.parametrize(
-    ("classes", "is_named"),
+    ("classes", "is_refused"),
     [
         ("ham_images_part_1 ham_images_part_2", True),
         ("images annotations", True),
         ("train unlabeled", True),
+        ("training_photos test_scans", True),
         ("real_images fake_images", False),
         ("class_1 class_2", False),
         ("train bus", False),
     ],
 )
-def test_classes_that_only_say_where_files_are_kept_are_named(classes, is_named, caplog):
+def test_classes_that_only_say_where_files_are_kept_are_refused_unless_exact(classes, is_refused):
     write(" ".join(f"d/{name}/1.jpg" for name in classes.split()))
-    assert read("d") == " ".join(f"1={name}" for name in sorted(classes.split()))
-    assert ("look like splits" in caplog.text) == is_named
+    if is_refused:
+        with pytest.raises(InputError, match=r"look like splits.*write 'd:exact'"):
+            read("d")
+    assert read("d:exact" if is_refused else "d") == " ".join(f"1={name}" for name in sorted(classes.split()))
 
 
 def test_the_plain_split_beats_its_variants_and_equals_are_ambiguous():

@@ -1,7 +1,6 @@
 """What a source holds and rlle does not use, or should not use, is named."""
 
 import logging
-import re
 import shutil
 from pathlib import Path
 
@@ -10,8 +9,11 @@ import pytest
 from helpers import COLOURS, encode, ok, picture, run
 from PIL import Image
 
+from rlle.data.items import BrokenItem
+from rlle.data.labels import EXAMPLE
 from rlle.data.listing import listed
 from rlle.data.opening import open_source
+from rlle.errors import InputError
 
 RNG = np.random.default_rng(0)
 PHOTO = picture(COLOURS["red"], RNG)
@@ -26,7 +28,12 @@ def write(paths, content=b""):
 
 
 def labels(source, known=()):
-    return [item.label for item in listed(open_source(source, "train"), known)]
+    return [item.label for item in listed(open_source(source, "train"), known) if not isinstance(item, BrokenItem)]
+
+
+def unread(source, split=None):
+    """Return why each picture can't be read, by its name."""
+    return {Path(item.path).name: item.reason for item in open_source(source, split) if isinstance(item, BrokenItem)}
 
 
 @pytest.fixture(params=["folder", "zip", "gztar"])
@@ -37,33 +44,50 @@ def published(request):
 
 @pytest.mark.parametrize("top", ["d", "d/train", "d/images"])
 @pytest.mark.parametrize("split", ["train", None])
-def test_unread_pictures_are_counted_by_kind_and_their_class_is_named(published, top, split, caplog):
+def test_unread_pictures_say_their_kind_and_their_class_is_named(published, top, split, caplog):
     write(f"{top}/cat/1.jpg {top}/dog/2.jpg {top}/dog/2.NEF {top}/dog/2.json {top}/dog/Thumbs.db")
     write(f"{top}/bone/1.dcm {top}/bone/IM0002 {top}/bone/1.2.840.3", DICOM)
     write(f"{top}/bone/large.bin", DICOM + bytes(2 << 20))
     write(f"{top}/cat/3.jpg_large", encode(PHOTO, "JPEG"))
     write("d/test/cat/9.jpg" if top == "d/train" else "")
-    assert len(list(open_source(published(), split))) == 2 + (top == "d/train" and split is None)
-    counts = re.findall(r"Leaving out (\d+) (.*?) files? of", caplog.text)
-    assert sorted(counts) == [("1", "camera raw"), ("1", "misnamed image"), ("4", "DICOM")]
+    write(f"{top}/dog/4.NEF")
+    reasons = unread(published(), split)
+    assert sorted(reasons) == ["1.2.840.3", "1.dcm", "3.jpg_large", "4.NEF", "IM0002", "large.bin"]
+    assert "name does not end as an image's does" in reasons.pop("3.jpg_large")
+    assert "camera raw" in reasons.pop("4.NEF")
+    assert all("does not read DICOM" in reason for reason in reasons.values())
     assert ("have no images: bone." in caplog.text) == (split == "train")
 
 
 @pytest.mark.parametrize("pattern", ["d/*", "d/*/*", "d/{label}/*"])
-def test_a_pattern_counts_them_too(pattern, caplog):
-    write("d/cat/1.jpg d/dog/2.jpg d/bone/1.dcm d/bone/2.dcm")
-    assert labels(pattern) == ["cat", "dog"] and "2 DICOM files" in caplog.text
+def test_a_pattern_has_them_too(pattern):
+    write("d/cat/1.jpg d/cat/1.dcm d/dog/2.jpg d/bone/3.dcm d/bone/4.dcm")
+    assert labels(pattern) == ["cat", "dog"] and list(unread(pattern)) == ["3.dcm", "4.dcm"]
 
 
-def test_what_lies_beside_an_archives_only_images_is_counted(caplog):
+def test_so_has_an_archive_beside_its_only_folder_of_images():
     write("d/cat/2020/1.jpg d/cat/2021/2.jpg d/bone/1.dcm")
-    assert len(list(open_source(shutil.make_archive("a", "zip", "d")))) == 2 and "1 DICOM file" in caplog.text
+    assert list(unread(shutil.make_archive("a", "zip", "d"))) == ["1.dcm"]
+
+
+def test_unread_pictures_get_error_rows_and_exit_3_unless_an_image_lies_beside_them(task, model):
+    shutil.copytree(task.test, "d")
+    write("d/red/000.dcm d/red/001.png.dcm", DICOM)
+    commands = [("score", "d", "--model", model), ("evaluate", "--data", "d", "--model", model)]
+    assert len(ok(*commands[0]).rows) == 36 and not ok(*commands[1]).json["unreadable"]
+    write("d/red/1.dcm", DICOM)
+    write("d/red/2.jpg_large", encode(PHOTO, "JPEG"))
+    scored, evaluated = (run(*command, expect=3) for command in commands)
+    assert [row["path"] for row in scored.rows if row["error"]] == ["d/red/1.dcm", "d/red/2.jpg_large"]
+    assert [row["path"] for row in evaluated.json["unreadable"]] == ["d/red/1.dcm", "d/red/2.jpg_large"]
+    assert evaluated.json["in_distribution"]["n"] == 36
 
 
 def test_a_source_of_nothing_readable_says_what_it_holds(model):
     write("d/1.dcm d/2.dcm", DICOM)
-    refused = run("score", "d", "--model", model)
-    assert "No images in d" in refused.error and "2 DICOM files of d, such as d/1.dcm" in refused.err
+    assert ["DICOM" in row["error"] for row in run("score", "d", "--model", model, expect=3).rows] == [True, True]
+    refused = run("evaluate", "--data", "d", "--model", model)
+    assert "No readable images in d" in refused.error and "DICOM" in refused.err
 
 
 def test_a_data_sets_usual_companions_get_no_warning(published, caplog):
@@ -75,8 +99,10 @@ def test_empty_classes_are_named(caplog):
     write("d/cat/1.jpg d/dog/2.jpg d/fox/more.zip e/cat/train/1.jpg e/cat/test/2.jpg e/dog/train/3.dcm")
     write("e/elk/train/4.jpg e/elk/test/5.jpg")
     Path("d/owl").mkdir()
-    assert labels("d") == ["cat", "dog"] and "no images: fox, owl." in caplog.text and "1 archive" in caplog.text
-    assert labels("e") == ["cat", "elk"] and "no images: dog." in caplog.text and "1 DICOM" in caplog.text
+    assert labels("d") == ["cat", "dog"] and "no images: fox, owl." in caplog.text
+    assert "an archive" in unread("d")["more.zip"]
+    assert labels("e") == ["cat", "elk"] and "no images: dog." in caplog.text
+    assert list(unread("e", "train")) == ["3.dcm"]
     write("f/1.jpg f/2.jpg")
     Path("f/labels.csv").write_text("file,label\n1.jpg,cat\n2.jpg,dog\n3.jpg,yak\n")
     assert labels("f") == ["cat", "dog"] and "no images: yak." in caplog.text
@@ -111,22 +137,20 @@ def test_a_fourth_channel_of_an_array_is_named_unless_it_is_opaque(caplog):
         ("d/train/{0}/Imgs/{1}.jpg", "d/train/{0}/Imgs/{1}.png"),
     ],
 )
-def test_masks_are_named_with_a_source_that_leaves_them_out(photo, mask, caplog):
+def test_masks_are_left_out_unless_the_source_is_exact(photo, mask, caplog):
     photos = {photo.format(name, number): name for name in ("crack", "fray") for number in range(3)}
     write(photos, PHOTO)
     write([mask.format(name, number) for name in ("crack", "fray") for number in range(3)], MASK)
-    assert len(labels("d")) == 12
-    (pattern,) = re.findall(r"has 6 images that look like masks.*name the source as '(.*)'", caplog.text)
-    caplog.clear()
-    assert {item.path: item.label for item in listed(open_source(pattern, "train"))} == photos
-    assert not caplog.text
+    assert len(labels("d:exact")) == 12 and not caplog.text
+    assert {item.path: item.label for item in listed(open_source("d", "train"))} == photos
+    assert "6 images of d that look like masks" in caplog.text and "write 'd:exact'" in caplog.text
 
 
-def test_masks_in_an_archive_are_named(caplog):
+def test_masks_in_an_archive_are_left_out():
     write("d/a/1.jpg d/a/2.jpg d/b/3.jpg", PHOTO)
     write("d/a/1.png d/a/2.png d/b/3.png", MASK)
-    labels(shutil.make_archive("packed", "zip", "d"))
-    assert "3 images that look like masks" in caplog.text and "label table" in caplog.text
+    kept = listed(open_source(shutil.make_archive("packed", "zip", "d")))
+    assert [Path(item.path).name for item in kept] == ["1.jpg", "2.jpg", "3.jpg"]
 
 
 def test_photos_that_are_only_named_like_masks_are_none(caplog):
@@ -138,12 +162,28 @@ def test_photos_that_are_only_named_like_masks_are_none(caplog):
 
 
 @pytest.mark.parametrize("name", ["no_label", "_unlabeled", "Unsorted", "not labelled", "ToLabel"])
-def test_a_folder_of_images_without_a_label_is_named_and_can_be_left_out(name, caplog):
+def test_a_folder_of_images_without_a_label_is_left_out_unless_it_is_meant(name, caplog):
     write(["d/cat/1.jpg", "d/dog/2.jpg", f"d/{name}/3.jpg"])
-    assert name in labels("d", known=[name]) and not caplog.text
-    assert name in labels("d") and f"rename it to .{name}" in caplog.text
-    Path("d", name).rename(f"d/.{name}")
-    assert labels("d") == ["cat", "dog"]
+    assert name in labels("d", known=[name]) and name in labels("d:exact") and not caplog.text
+    assert labels("d") == ["cat", "dog"] and f"images of {name} in d" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["unknown", "Unknown", "(unknown)"])
+def test_the_label_unknown_marks_examples(name, caplog):
+    write(["d/cat/1.jpg", f"d/{name}/2.jpg"])
+    assert {item.label for item in listed(open_source("d"), with_examples=True)} == {"cat", EXAMPLE}
+    assert not caplog.text
+    assert labels("d") == ["cat"] and "that are labelled unknown" in caplog.text
+    with pytest.raises(InputError, match=r"Every image of .* is labelled unknown"):
+        labels(f"d/{name}/*")
+
+
+def test_unknown_is_a_class_where_the_model_has_it_or_the_source_is_exact():
+    write("d/cat/1.jpg d/unknown/2.jpg")
+    assert labels("d:exact") == ["cat", "unknown"]
+    write("d/(unknown)/3.jpg")
+    items = listed(open_source("d"), ["cat", "unknown"], with_examples=True)
+    assert [item.label for item in items] == [EXAMPLE, "cat", "unknown"]
 
 
 def test_classes_that_differ_in_case_can_both_be_kept(published, caplog):

@@ -101,7 +101,7 @@ def test_a_class_may_be_in_only_one_of_the_shards(caplog):
         write_parquet({"image": CELLS[:1], "label": [number]}, {"label": NAMES}, f"train-{number}.parquet")
     assert [label for _, label in read(".")] == ["cat", "dog"] and not caplog.text
     Path("teaser.png").touch()
-    assert len(read(".")) == 2 and "1 loose image" in caplog.text
+    assert len(read(".")) == 2 and "not read: ./teaser.png" in caplog.text
 
 
 def test_a_list_of_images_gives_its_only_one():

@@ -12,6 +12,7 @@ import pyarrow.parquet
 import pytest
 from helpers import run
 
+from rlle.data.labels import EXAMPLE
 from rlle.data.listing import listed
 from rlle.data.opening import open_source
 from rlle.errors import InputError
@@ -122,8 +123,8 @@ def test_the_file_that_the_review_page_saves(warnings):
         archive.writestr("in/1.jpg", "content")
     rows = ['"a.jpg","unknown"', '"z.zip#in/1.jpg","\'-5, ""cold"""', '"b.jpg","photos"']
     Path("labels.csv").write_bytes("\r\n".join(["\ufeffpath,label", *rows, ""]).encode())
-    items = listed(open_source("labels.csv", "train"))
-    assert [item.label for item in items] == ["unknown", '-5, "cold"', "photos"]
+    items = listed(open_source("labels.csv", "train"), with_examples=True)
+    assert [item.label for item in items] == [EXAMPLE, '-5, "cold"', "photos"]
     assert items[1].read() == b"content" and not warnings()
     assert read(table("label", "photos")) == "a=photos"
 

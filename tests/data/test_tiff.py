@@ -148,14 +148,14 @@ def test_thumbnails_and_overviews_are_no_pages(kind, caplog):
     assert not caplog.text
 
 
-@pytest.mark.parametrize("kind", ["TIFF", "GIF", "PNG", "WEBP"])
+@pytest.mark.parametrize("kind", ["GIF", "PNG", "WEBP"])
 def test_further_frames_are_named(kind, caplog):
     first, second = (Image.fromarray(band) for band in (PHOTO[..., 0], 255 - PHOTO[..., 0]))
     pixels(encode(first, kind, lossless=True))
     assert not caplog.text
     found = pixels(encode(first, kind, save_all=True, append_images=[second], lossless=True))
     np.testing.assert_array_equal(found, grey(PHOTO[..., 0]))
-    assert "a.tif has several frames or pages" in caplog.text
+    assert "a.tif has several frames" in caplog.text
 
 
 def test_a_photos_preview_is_no_frame(caplog):
@@ -180,13 +180,13 @@ def test_a_refusal_names_its_cause(data, cause):
         pixels(data)
 
 
-def test_a_command_says_once_what_it_drops(task):
+def test_a_command_says_once_what_it_drops(task, model):
     shutil.copytree(task.test, "d")
     for file in Path("d").glob("*/*.png"):
         colours = np.asarray(Image.open(file))
         file.write_bytes(tiff(np.dstack([colours, colours]), photometric="minisblack", planarconfig="contig"))
     flags = ["--repulsion", "patches", "--mode", "joint", "--epochs", 2, "--head-steps", 5]
     assert ok(*task.without_data, "--data", "d", *flags).err.count("has 6 bands") == 1
-    banded, plain = ok("score", "d"), ok("score", task.test)
+    banded, plain = (ok("score", source, "--model", model) for source in ("d", task.test))
     assert banded.err.count("has 6 bands") == 1
     assert [row["total"] for row in banded.rows] == [row["total"] for row in plain.rows]

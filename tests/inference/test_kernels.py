@@ -4,7 +4,6 @@ import pytest
 import timm
 import torch
 import torchvision
-from rlle.inference.cpu.winograd import Winograd
 from torch import nn
 
 from rlle.inference.cpu import attention, packing
@@ -61,30 +60,13 @@ def test_a_private_operator_that_computes_something_else_is_not_used(fault, monk
 
 
 @needs_packing
-@pytest.mark.parametrize(
-    ("shape", "options", "tiles"),
-    [
-        ((4, 64, 16, 16), {}, [64]),
-        ((9, 64, 7, 11), {"bias": False}, [54]),
-        ((5, 64, 56, 54), {}, [392, 392, 196]),
-        ((1, 64, 16, 16), {}, []),  # Too few tiles.
-        ((32, 64, 5, 5), {}, []),  # Mostly padding.
-        ((4, 32, 16, 16), {}, []),
-        ((4, 64, 32, 32), {"stride": 2}, []),
-        ((4, 64, 16, 16), {"dilation": 2}, []),
-        ((4, 128, 16, 16), {"groups": 2}, []),
-    ],
-)
+@pytest.mark.parametrize("options", [{}, {"bias": False}, {"stride": 2}, {"dilation": 2}, {"groups": 2}], ids=str)
 @torch.no_grad()
-def test_winograd_runs_where_it_pays_and_equals_a_float64_convolution(shape, options, tiles, monkeypatch):
-    torch.manual_seed(0)
-    layer, images, seen = nn.Conv2d(shape[1], 80, 3, padding=1, **options), torch.randn(shape), []
-    packed, convolve = Packed(layer, len(images)), Winograd._convolve
-    packed(images)
-    monkeypatch.setattr(Winograd, "_convolve", lambda self, given: seen.append(len(given)) or convolve(self, given))
-    fast = packed(images)
+def test_a_packed_convolution_equals_one_in_float64(options):
+    layer, images = nn.Conv2d(64, 80, 3, padding=1, **options), torch.randn(4, 64, 7, 11)
+    fast = (packed := Packed(layer, len(images)))(images)
     torch.testing.assert_close(fast.double(), layer.double()(images.double()), atol=5e-5, rtol=0)
-    assert seen == tiles and all(kernel for uses in packed._kernels.values() for kernel in uses.values())
+    assert all(kernel for uses in packed._kernels.values() for kernel in uses.values())
 
 
 @needs_packing

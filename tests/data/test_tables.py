@@ -233,6 +233,11 @@ def test_a_row_with_surplus_cells_brings_no_class_of_its_own(header, warnings):
     assert f"line {2 + header}, {4 + header}." in warnings()
 
 
+def test_invisible_characters_around_a_label_are_dropped():
+    padded = table("label", "cat\0", "\u200bdog", *["a label that makes the text long enough to be one"] * 4)
+    assert read(padded).startswith("a=cat b=dog c=")
+
+
 def test_measurements_are_no_classes(warnings):
     source = table("size_bytes", "48213", "51877", "50120")
     assert read(source) == "a=None b=None c=None" and "size_bytes of t.csv looks like measurements" in warnings()

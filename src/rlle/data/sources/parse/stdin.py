@@ -12,6 +12,8 @@ from rlle.data.items import BrokenItem, FileItem, Item
 # ruff: noqa: PTH112
 
 _CHUNK_BYTES = 1 << 16
+_NUL = re.compile(b"\0")
+_LINE_END = re.compile(rb" *[\r\n]")  # On Windows, `echo a.jpg | rlle score -` leaves a space.
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 
 
@@ -31,15 +33,14 @@ def stdin_items() -> Iterator[Item]:
 
 
 def _lines() -> Iterator[bytes]:
-    """Cut the input at NULs if its first piece has one, and else at newlines."""
+    """Cut the input at NULs if its first piece has one, and else at the ends of lines."""
     # Unbuffered: a thread that is blocked in a buffered read would abort the interpreter's exit.
     stream = getattr(sys.stdin.buffer, "raw", sys.stdin.buffer)
     pending = b""
     separator = None
     while chunk := stream.read(_CHUNK_BYTES):
         pending += chunk
-        separator = separator or next((mark for mark in (b"\0", b"\n") if mark in pending), None)
-        *lines, pending = pending.split(separator or b"\n")
-        for line in lines:
-            yield line if separator == b"\0" else line.rstrip(b"\r")
-    yield pending if separator == b"\0" else pending.rstrip(b"\r")
+        separator = separator or next((mark for mark in (_NUL, _LINE_END) if mark.search(pending)), None)
+        *lines, pending = (separator or _LINE_END).split(pending)
+        yield from lines
+    yield pending

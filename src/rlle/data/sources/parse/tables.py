@@ -86,7 +86,7 @@ def _only(rows: list[Row]) -> list[Dialect]:
 
 def _trimmed(cell: str) -> str:
     # Pasting brings invisible characters, and Excel keeps leading zeros by writing ="007".
-    cell = cell.strip().strip("\u200b\ufeff\u200e\u200f\u202a\u202c").strip()
+    cell = cell.strip().strip("\0\u200b\ufeff\u200e\u200f\u202a\u202c").strip()
     if re.match("'[-+=@]", cell):  # The apostrophe kept a spreadsheet from taking the text for a formula.
         return cell[1:]
     return cell[2:-1] if cell.startswith('="') and cell.endswith('"') else cell

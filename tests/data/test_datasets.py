@@ -232,7 +232,7 @@ def test_imagenet_21k_leaves_out_the_classes_of_imagenet_1k(empty_cache):
 
 def test_textures_is_dtd_where_it_can_be_had(serve, task):
     serve({"dtd-r1.0.1.tar.gz": tar_of({f"dtd/images/a/{n}.jpg": file for n, file in enumerate(FILES)}, "w:gz")})
-    result = ok(*task.finetune, "--repulsion", "textures")
+    result = ok(*task.finetune, "--repulsion", "textures", "--head-steps", 5)
     assert result.json["model"]["training"]["repulsion"]["dtd"] == 10
 
 

@@ -97,7 +97,7 @@ def test_a_model_of_a_steady_scene_that_pillows_resize_calibrated_keeps_its_verd
         Image.fromarray((scene + noise).clip(0, 255).astype(np.uint8)).save(file, quality=92)
     with monkeypatch.context() as earlier:
         earlier.setattr(preprocessing, "_torch_is_faster", lambda *_: False)
-        ok(*task.without_data, "--data", "good", "--novelty", "local", "--image-size", 160)
+        ok(*task.without_data, "--data", "good", "--novelty", "local", "--image-size", 160, "--head-steps", 5)
         before = np.array([row.novelty for row in rlle.score("new")])
     after = np.array([row.novelty for row in rlle.score("new")])
     assert abs((after - before).mean()) < 0.2 * before.std()

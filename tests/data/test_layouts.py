@@ -286,7 +286,7 @@ def test_a_model_that_took_labels_from_names_can_be_taught(task):
     Path("d").mkdir()
     for file in task.test.glob("*/*.png"):
         shutil.copy(file, f"d/{file.parent.name}_{file.name}")
-    trained = ok(*task.without_data, "--data", "d/{label}_*.png")
+    trained = ok(*task.without_data, "--data", "d/{label}_*.png", "--head-steps", 5)
     assert trained.json["model"]["classes"] == ["blue", "green", "red"]
     line = "note: d/{label}_*.png: 36 images of 3 classes (blue, green, red); no split; labels from the names."
     assert trained.err.splitlines()[0] == line and trained.err.count("labels from") == 1

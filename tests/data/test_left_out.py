@@ -199,6 +199,7 @@ def test_exact_labels_of_a_table_train_and_evaluate(task):
     names = {"red": "Cardigan", "green": "cardigan", "blue": "NULL"}
     rows = (f"{file},{names[file.parent.name]}\n" for file in sorted(task.test.glob("*/*.png")))
     Path("t.csv").write_text("path,label\n" + "".join(rows))
-    assert ok(*task.without_data, "--data", "t.csv#label:exact").json["model"]["classes"] == sorted(names.values())
+    trained = ok(*task.without_data, "--data", "t.csv#label:exact", "--head-steps", 5)
+    assert trained.json["model"]["classes"] == sorted(names.values())
     assert "3 classes" in ok("evaluate", "--data", "t.csv").err
     assert "already uses" in run("score", "t.csv:exact", "-o", "t.csv").error

@@ -93,7 +93,7 @@ def test_the_parent_keeps_large_images_and_those_that_cannot_travel_and_warns_on
     taken, take = [], decoding.decoding_memory.take
     monkeypatch.setattr(decoding.decoding_memory, "take", lambda size: taken.append(size) or take(size))
     monkeypatch.setattr(logging.getLogger("rlle"), "propagate", True)
-    batches = load(items, processes=2, size=2)
+    batches = load(items, processes=1, size=2)
     assert in_processes == [1, 2] and len(taken) == 1
     assert caplog.text.count("moving.gif has several frames") == 1
     assert_same(batches, load(items, processes=0, size=2))

@@ -70,11 +70,18 @@ def write_source(kind, folder):
 
 
 @pytest.mark.parametrize("kind", ["glob", "zip", "tar", "gztar", "xztar", "shards", "csv", "npz", "parquet"])
-def test_every_kind_of_source_gives_the_folders_results(task, model, kind):
+def test_every_kind_of_source_has_the_folders_pixels_and_labels(task, kind):
+    expected, found = (list(open_source(each, "train")) for each in (task.test, write_source(kind, task.test)))
+    assert [item.label for item in found] == [item.label for item in expected]
+    assert [item.open(Decoding()).tobytes() for item in found] == [item.open(Decoding()).tobytes() for item in expected]
+    assert len({item.path for item in found}) == 36
+
+
+@pytest.mark.parametrize("kind", ["gztar", "npz"])
+def test_images_that_are_no_files_give_the_folders_results(task, model, kind):
     source = write_source(kind, task.test)
     expected, rows = (ok("score", each, "--model", model).rows for each in (task.test, source))
     assert [row["epistemic"] for row in rows] == [row["epistemic"] for row in expected]
-    assert len({row["path"] for row in rows}) == 36
     expected, report = (ok("evaluate", "--data", each, "--model", model).json for each in (task.test, source))
     assert report["in_distribution"]["nll"] == expected["in_distribution"]["nll"]
     trained = ok(*task.without_data, "--data", source, "--head-steps", 5, "--mode", "joint", "--epochs", 1)
@@ -127,9 +134,9 @@ def test_a_path_beats_a_built_in_name_unless_forced(model):
     assert len(listed("builtin:digits")) == 1797
 
 
-@pytest.mark.parametrize("ending", [b"\n", b"\r\n", b"\0"])
+@pytest.mark.parametrize("ending", [b"\n", b"\r\n", b"\r", b" \r\n", b"\0"])
 def test_paths_on_standard_input(task, model, ending):
-    names = ["a b.png", os.fsdecode(b"caf\xe9.png"), *(["two\nlines.png"] if ending == b"\0" else [])]
+    names = ["a b.png", os.fsdecode(b"caf\xe9.png"), *(["two\nlines.png", "space.png "] if ending == b"\0" else [])]
     for name in names:
         shutil.copy(task.strange / "000.png", name)
     stdin = ending.join(map(os.fsencode, [".", *names]))

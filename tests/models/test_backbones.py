@@ -189,11 +189,12 @@ def test_a_bare_name_takes_torchvisions_weights_first(resnet18, mirror, monkeypa
     torch.testing.assert_close(mean_logits(inputs), resnet18(inputs))
 
 
+@pytest.mark.usefixtures("small_timm_networks")
 def test_a_dead_server_leads_to_the_announced_fallbacks(resnet18, mirror, dead_server, task):
     mirror(dead_server)
     resnet18.place("a1_in1k")
     flags = ["--data", task.test, "--repulsion", "textures", "--image-size", SIDE, "--epochs", 1]
-    result = ok("finetune", "--backbone", "resnet18", *flags, "--repulsion-images", 8)
+    result = ok("finetune", "--backbone", "resnet18", *flags, "--repulsion-images", 8, "--head-steps", 5)
     assert "warning: Using resnet18.a1_in1k in place of torchvision's resnet18" in result.err
     assert "warning: Using generated textures in place of" in result.err
     assert result.json["model"]["backbone"]["loaded"] == "timm:resnet18.a1_in1k"
@@ -201,6 +202,7 @@ def test_a_dead_server_leads_to_the_announced_fallbacks(resnet18, mirror, dead_s
     assert result.json["model"]["training"]["repulsion"] == {"generated": 8}
 
 
+@pytest.mark.usefixtures("small_timm_networks")
 def test_the_identical_copy_beats_other_weights(resnet18):
     resnet18.place("a1_in1k")
     resnet18.place("tv_in1k")

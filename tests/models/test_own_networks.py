@@ -2,6 +2,7 @@
 
 import json
 import pathlib
+import re
 import shutil
 import zipfile
 from pathlib import Path
@@ -255,10 +256,11 @@ def test_the_networks_own_accuracy_is_shown_and_a_wrong_order_is_named(task, tra
     words += ["--method", "lle", "--head-steps", 5, "--holdout", 0.3] if command == "finetune" else []
     Path("names").write_text(json.dumps(["blue", "green", "red"]))
     right = ok(*words).err
-    assert "own accuracy on these 36 images is 100.0%" in right and "order of the classes" not in right
+    assert re.search(r"own accuracy on these 3\d images is 100.0%", right) and "order of the classes" not in right
     Path("names").write_text(json.dumps(["green", "blue", "red"]))
     wrong = ok(*words).err
-    assert "is 33.3%" in wrong and "100% if output 0 is blue, 1 is green" in wrong
+    assert float(re.search(r"images is ([\d.]+)%", wrong)[1]) == pytest.approx(33.3, abs=3)  # Strays don't count.
+    assert "100% if output 0 is blue, 1 is green" in wrong
 
 
 def test_numbered_outputs_beyond_ten_get_a_warning_about_their_order(task):

@@ -85,6 +85,7 @@ def test_a_folder_without_a_config_says_what_it_lacks(save_vit):
 
 @pytest.mark.parametrize("registers", [False, True])
 @torch.no_grad()
+@pytest.mark.usefixtures("small_timm_networks")
 def test_metas_dinov2_files_load_at_any_size(registers):
     name = "vit_small_patch14_reg4_dinov2" if registers else "vit_small_patch14_dinov2"
     ours = timm.create_model(name, num_classes=0, img_size=98).state_dict()
@@ -102,6 +103,7 @@ def test_metas_dinov2_files_load_at_any_size(registers):
         torch.testing.assert_close(loaded.backbone(inputs), expected(inputs))
 
 
+@pytest.mark.usefixtures("small_timm_networks")
 def test_a_classifier_of_another_size_or_patch_is_never_resized_in_silence():
     save_file(timm.create_model(VIT, num_classes=3, img_size=32).state_dict(), "own")
     attach = ["attach", "--weights", "own", "--backbone"]
@@ -159,6 +161,7 @@ def test_a_torchscript_program_is_named():
 
 
 @pytest.mark.parametrize(("side", "unseen"), [(32, 0), (40, 8)])
+@pytest.mark.usefixtures("small_timm_networks")
 def test_the_strip_that_patches_do_not_cover_is_named(side, unseen):
     save_file(timm.create_model(VIT, num_classes=3, img_size=side).state_dict(), "own")
     notes = ok("attach", "--backbone", f"timm:{VIT}", "--weights", "own", "--image-size", side).err
@@ -171,6 +174,7 @@ def test_the_strip_that_patches_do_not_cover_is_named(side, unseen):
     assert torch.equal(rlle.load().features(inputs), rlle.load().features(changed)) == bool(unseen)
 
 
+@pytest.mark.usefixtures("small_timm_networks")
 def test_a_pinned_backbone_is_fetched_at_its_commit_which_info_shows(monkeypatch, empty_cache):
     repository = "timm/resnet18.a1_in1k"
     commit, body = PINNED[repository], save(timm.create_model("resnet18").state_dict())

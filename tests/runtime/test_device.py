@@ -8,6 +8,7 @@ from helpers import ok, run, tensors_of
 from pretend import pretend_accelerator
 
 import rlle
+from rlle.errors import InputError
 from rlle.runtime.cudnn import exact_convolutions
 from rlle.runtime.device import Compute, choose_compute, room_on
 from rlle.settings import RuntimeSettings
@@ -94,15 +95,21 @@ def test_a_seed_gives_the_same_resnet_on_a_gpu(task, mode):
     ],
     ids=["P100", "V100", "RTX 5090", "a gap"],
 )
-def test_a_gpu_without_kernels_is_left_alone_with_advice(task, model, monkeypatch, capability, builds, advice):
+def test_a_gpu_without_kernels_is_left_alone_with_advice(monkeypatch, caplog, capability, builds, advice):
     with pretend_accelerator("cuda"), monkeypatch.context() as patch:
         patch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
         patch.setattr(torch.cuda, "get_arch_list", lambda: builds)
+        assert choose_compute(RuntimeSettings()).device.type == "cpu"
+        with pytest.raises(InputError, match=advice) as refusal:
+            choose_compute(RuntimeSettings(device="cuda"))
+    assert advice in caplog.text and "compute capability {}.{}".format(*capability) in str(refusal.value)
+
+
+def test_a_command_says_once_that_it_goes_on_with_the_cpu(task, model, monkeypatch):
+    with pretend_accelerator("cuda"), monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_50"])
         result = ok("evaluate", "--data", task.test, "--model", model)
-        refusal = run("score", task.test, "--model", model, "--device", "cuda").error
-    assert result.json["environment"]["device"] == "cpu"
-    assert advice in result.err and result.err.count("Going on with the CPU") == 1
-    assert advice in refusal and "compute capability {}.{}".format(*capability) in refusal
+    assert result.json["environment"]["device"] == "cpu" and result.err.count("Going on with the CPU") == 1
 
 
 @pytest.mark.parametrize(

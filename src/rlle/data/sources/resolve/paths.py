@@ -140,7 +140,7 @@ def _of_the_split(paths: Sequence[str], source: str, request: Request) -> _Selec
 def _with_members(rows: list[Item]) -> Iterator[Item]:
     """Let a table name an image inside another file as rlle's own rows do: `photos.zip#cats/1.jpg` or `scan.tif#1`."""
     paged = files_named_by_page(rows)
-    members = {page.path: page for file in paged for page in pages_of(FileItem(file, None))}
+    members: dict[str, Item] = {page.path: page for file in paged for page in pages_of(FileItem(file, None))}
     opened = set()
     for row in rows:
         found = _holder(row.path)

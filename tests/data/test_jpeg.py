@@ -87,6 +87,7 @@ def test_a_crop_is_pillows_but_for_rounding_whichever_decoder_came_before(interp
     assert error.max() <= 2 and error.mean() < 0.05
 
 
+@pytest.mark.slow
 def test_a_model_of_a_steady_scene_that_pillows_resize_calibrated_keeps_its_verdicts(task, monkeypatch):
     """Only the sensor's noise differs among these pictures, so nothing hides a change of rounding."""
     scene = np.asarray(PHOTO.resize((280, 210)), float)

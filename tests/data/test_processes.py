@@ -85,6 +85,7 @@ def test_processes_decode_every_kind_of_source_as_threads_do(in_processes):
     assert_same(batches, load(items, processes=0))
 
 
+@pytest.mark.slow
 def test_the_parent_keeps_large_images_and_those_that_cannot_travel_and_warns_once(in_processes, monkeypatch, caplog):
     frames = [Image.new("RGB", (30, 30), colour) for colour in ("red", "blue")]
     animation = BytesItem("moving.gif", None, encode(frames[0], "GIF", save_all=True, append_images=frames[1:]))
@@ -103,6 +104,7 @@ def workers_of(pid):
     return [child for child in psutil.Process(pid).children() if "LokyProcess" in " ".join(child.cmdline())]
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_is_an_error_and_the_others_end(in_processes):
     item = BytesItem("red", None, encode(picture(COLOURS["red"], np.random.default_rng(0))))
     with closing(Loader(preprocessing(), 2, 2).batches(islice(cycle([item]), 100_000), 4)) as batches:

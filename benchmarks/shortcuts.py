@@ -23,7 +23,6 @@ from torch.nn.functional import linear, scaled_dot_product_attention
 
 import rlle
 from rlle.inference.cpu import packing
-from rlle.inference.cpu.winograd import Winograd
 from rlle.runtime.memory import keep_freed_memory
 
 BACKBONES = {"resnet18.a1_in1k": 48, "dinov2-small": 16}
@@ -41,7 +40,6 @@ def public_convolution(example, weight, bias, padding, stride, dilation, groups)
 
 # Each speed-up, with a backbone and a precision that use it, and what to put in its place.
 WITHOUT = {
-    "Winograd's convolutions": ("resnet18.a1_in1k", "fp32", Winograd, "suits", lambda *_: False),
     "Packed convolutions": ("resnet18.a1_in1k", "auto", packing, "_pack_direct", public_convolution),
     "Packed linear layers": ("dinov2-small", "auto", packing, "_pack_linear", public_linear),
     "Packed linear layers in float32": ("dinov2-small", "fp32", packing, "_pack_linear", public_linear),

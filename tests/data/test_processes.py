@@ -53,6 +53,8 @@ def assert_same(batches, expected):
 def every_kind_of_source():
     rng = np.random.default_rng(0)
     files = {f"{number}.jpg": encode(picture(COLOURS["red"], rng), "JPEG") for number in range(4)}
+    first, second = (picture(COLOURS[name], rng) for name in ("red", "blue"))
+    files["pages.tif"] = encode(first, "TIFF", save_all=True, append_images=[second])
     files["cut.jpg"] = files["0.jpg"][:-200]
     Path("folder").mkdir()
     with zipfile.ZipFile("images.zip", "w", zipfile.ZIP_DEFLATED) as archive:
@@ -63,25 +65,27 @@ def every_kind_of_source():
         with tarfile.open(name, mode) as archive:
             archive.add("folder")
     cells = [{"bytes": content, "path": name} for name, content in files.items()]
-    pyarrow.parquet.write_table(pyarrow.table({"image": cells, "site": list("abcde")}), "images.parquet")
+    pyarrow.parquet.write_table(pyarrow.table({"image": cells, "site": list("abcdef")}), "images.parquet")
     np.savez("images.npz", images=rng.integers(256, size=(3, 30, 30, 3), dtype=np.uint8))
     Path("table.csv").write_text("path,label,site\nfolder/1.jpg,red,a\nimages.zip#2.jpg,red,b\n")
     names = ["folder", "images.zip", "images.tar", "images.tar.gz", "images.parquet", "images.npz", "table.csv"]
     items = [item for name in names for item in open_source(name)]
-    inputs = SamplerInputs(items[5:9], side=24, limit=3, seed=0)
+    inputs = SamplerInputs(items[7:11], side=24, limit=3, seed=0)
     made = [item for name in ("generated", "noise", "patches") for item in SAMPLERS[name]()(inputs).items]
-    others = [CorruptedItem("blurred", None, items[6], "defocus_blur", 2, 32), FileItem("missing.jpg", None)]
+    others = [CorruptedItem("blurred", None, items[8], "defocus_blur", 2, 32), FileItem("missing.jpg", None)]
     return [*items, *made, *others, *islice(open_source("builtin:digits"), 2)]
 
 
 def test_processes_decode_every_kind_of_source_as_threads_do(in_processes):
     items = every_kind_of_source()
+    assert sum(getattr(item, "page", None) == 1 for item in items) == 5
     batches = load(items, processes=1)  # They are all kept, so no batch's memory may be used for a later one.
     assert sum(in_processes) == len(items)
     assert sum(error is not None for batch in batches for error in batch.errors) == 6
     assert_same(batches, load(items, processes=0))
 
 
+@pytest.mark.slow
 def test_the_parent_keeps_large_images_and_those_that_cannot_travel_and_warns_once(in_processes, monkeypatch, caplog):
     frames = [Image.new("RGB", (30, 30), colour) for colour in ("red", "blue")]
     animation = BytesItem("moving.gif", None, encode(frames[0], "GIF", save_all=True, append_images=frames[1:]))
@@ -90,7 +94,7 @@ def test_the_parent_keeps_large_images_and_those_that_cannot_travel_and_warns_on
     taken, take = [], decoding.decoding_memory.take
     monkeypatch.setattr(decoding.decoding_memory, "take", lambda size: taken.append(size) or take(size))
     monkeypatch.setattr(logging.getLogger("rlle"), "propagate", True)
-    batches = load(items, processes=2, size=2)
+    batches = load(items, processes=1, size=2)
     assert in_processes == [1, 2] and len(taken) == 1
     assert caplog.text.count("moving.gif has several frames") == 1
     assert_same(batches, load(items, processes=0, size=2))
@@ -100,6 +104,7 @@ def workers_of(pid):
     return [child for child in psutil.Process(pid).children() if "LokyProcess" in " ".join(child.cmdline())]
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_is_an_error_and_the_others_end(in_processes):
     item = BytesItem("red", None, encode(picture(COLOURS["red"], np.random.default_rng(0))))
     with closing(Loader(preprocessing(), 2, 2).batches(islice(cycle([item]), 100_000), 4)) as batches:

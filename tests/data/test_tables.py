@@ -12,6 +12,7 @@ import pyarrow.parquet
 import pytest
 from helpers import run
 
+from rlle.data.labels import EXAMPLE
 from rlle.data.listing import listed
 from rlle.data.opening import open_source
 from rlle.errors import InputError
@@ -122,8 +123,8 @@ def test_the_file_that_the_review_page_saves(warnings):
         archive.writestr("in/1.jpg", "content")
     rows = ['"a.jpg","unknown"', '"z.zip#in/1.jpg","\'-5, ""cold"""', '"b.jpg","photos"']
     Path("labels.csv").write_bytes("\r\n".join(["\ufeffpath,label", *rows, ""]).encode())
-    items = listed(open_source("labels.csv", "train"))
-    assert [item.label for item in items] == ["unknown", '-5, "cold"', "photos"]
+    items = listed(open_source("labels.csv", "train"), with_examples=True)
+    assert [item.label for item in items] == [EXAMPLE, '-5, "cold"', "photos"]
     assert items[1].read() == b"content" and not warnings()
     assert read(table("label", "photos")) == "a=photos"
 
@@ -232,6 +233,11 @@ def test_a_row_with_surplus_cells_brings_no_class_of_its_own(header, warnings):
     assert f"line {2 + header}, {4 + header}." in warnings()
 
 
+def test_invisible_characters_around_a_label_are_dropped():
+    padded = table("label", "cat\0", "\u200bdog", *["a label that makes the text long enough to be one"] * 4)
+    assert read(padded).startswith("a=cat b=dog c=")
+
+
 def test_measurements_are_no_classes(warnings):
     source = table("size_bytes", "48213", "51877", "50120")
     assert read(source) == "a=None b=None c=None" and "size_bytes of t.csv looks like measurements" in warnings()
@@ -240,8 +246,8 @@ def test_measurements_are_no_classes(warnings):
 
 def test_a_guessed_encoding_is_named(warnings):
     assert (read(table("label", "платье", "café")), warnings()) == ("a=платье b=café", "")
-    read(table("label", "платье", encoding="cp1251"))
-    assert "read as Windows-1252, which gives 'ïëàòüå'" in warnings() and "UTF-8" in warnings()
+    assert read(table("label", "платье", "юбка", encoding="cp1251")) == "a=платье b=юбка"
+    assert "Reading t.csv as Windows-1251, which gives платье, юбка." in warnings() and "UTF-8" in warnings()
 
 
 def test_a_thousand_unreadable_images_make_one_warning(task, model):

@@ -111,7 +111,9 @@ class Runner:
             classifier = network.classifier(self.images.root, training_classes(self.images[train], train))
             features = Extractor(classifier, self.compute).extract(self.images[val], val).require_any(val)
             model = Checkpoint.uncalibrated(classifier)
-            calibrated = recalibrate(model, offer_images(model, features, {}, val), self.compute.precision)
+            calibrated = recalibrate(
+                model, offer_images(model, features, {}, val), self.compute.precision, scorer.compute.precision
+            )
             save_checkpoint(calibrated.checkpoint, path)
         return path
 

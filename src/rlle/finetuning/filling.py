@@ -107,7 +107,7 @@ def _groups(
     past = task.past
     inherited = given if past and past.gives_calibration else given.where([False] * len(given))
     given = given.where([not len(inherited)] * len(given))
-    groups = find_groups(training, given, classifier, plan.named_groups or None)
+    groups = find_groups(training, given, classifier, plan.named_groups or None, inspects=plan.needs_bank)
     for images in (inherited, examples):
         named = zip(images.digests, groups_where_named(images.items, plan.groups), strict=True)
         groups |= {digest: group or digest for digest, group in named}

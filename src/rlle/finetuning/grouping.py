@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rlle.core.copies import copy_groups
+from rlle.core.strays import MOST_STRAYS
 from rlle.data.groups import named_groups
 from rlle.data.items import Item
 from rlle.data.names import canonical
@@ -20,6 +21,7 @@ _LARGEST_GROUP = 0.5
 # Without labels, a large group is likelier to be a class than copies. Left out whole, it would look unknown.
 _LARGEST_UNLABELLED_GROUP = 0.1
 _FEWEST_IMAGES = 10
+_FEWEST_OF_A_PRODUCT = 7
 
 
 def given_groups(items: Sequence[Item], rule: str, source: str) -> dict[str, bytes]:
@@ -38,9 +40,18 @@ def groups_by_digest(sets: Sequence[Images], named: Mapping[str, bytes]) -> dict
 
 
 def find_groups(
-    training: Images, given: Images, classifier: Classifier, named: Mapping[str, bytes] | None = None
+    training: Images,
+    given: Images,
+    classifier: Classifier,
+    named: Mapping[str, bytes] | None = None,
+    *,
+    inspects: bool = False,
 ) -> dict[bytes, bytes]:
-    """Return the group of each training image and each `given` calibration image, by its digest."""
+    """Return the group of each training image and each `given` calibration image, by its digest.
+
+    A model that `inspects` takes many like pictures for a product under a steady camera, and not for copies. Left out
+    whole, that product would look unknown, and lift the threshold above every fault.
+    """
     groups = groups_by_digest([training, given], named or {})
     will_be_split = not len(given)
     if named is not None:
@@ -57,6 +68,7 @@ def find_groups(
         if will_be_split and _is_mostly_one_group(numbers, labelled=bool(name)):
             inseparable.append(name)
         else:
+            numbers = _without_products(numbers) if inspects else numbers
             groups |= named_after_a_member(list(features), numbers)
     count = len(set(groups.values()))
     if inseparable:
@@ -94,6 +106,12 @@ def _is_mostly_one_group(numbers: Sequence[int], *, labelled: bool) -> bool:
     if labelled:
         return largest > _LARGEST_GROUP * len(numbers)
     return largest > max(_FEWEST_IMAGES, _LARGEST_UNLABELLED_GROUP * len(numbers))
+
+
+def _without_products(numbers: Sequence[int]) -> list[int]:
+    sizes = Counter(numbers)
+    fewest = min(_FEWEST_IMAGES, max(_FEWEST_OF_A_PRODUCT, MOST_STRAYS * len(numbers)))
+    return [-1 - at if sizes[number] >= fewest else number for at, number in enumerate(numbers)]
 
 
 def _warn_of_single_groups(training: Images, groups: Mapping[bytes, bytes]) -> None:

@@ -40,7 +40,7 @@ _OPTIONS_HEADER = '''"""The settings as typed keyword arguments. `make generated
 from collections.abc import Sequence
 from typing import Literal, TypedDict
 
-from rlle.settings import PathLike
+from rlle.settings.fields import PathLike
 '''
 
 

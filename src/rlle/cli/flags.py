@@ -11,8 +11,8 @@ from typer.core import TyperCommand, TyperGroup, TyperOption
 from rlle.cli.help import command_help, group_help
 from rlle.errors import InputError, listing
 from rlle.reports.formats import Format
-from rlle.settings import RUNNING, PathLike
-from rlle.settings.fields import Option, Settings, flag_of
+from rlle.settings import RUNNING
+from rlle.settings.fields import Option, PathLike, Settings, flag_of
 
 Command = TypeVar("Command", bound=Callable[..., None])
 

@@ -21,7 +21,7 @@ from rlle.data.sources.resolve.patterns import glob_matches
 from rlle.errors import EmptySourceError, InputError, did_you_mean, listing
 from rlle.runtime.events import log
 from rlle.runtime.ranks import ranks
-from rlle.settings import PathLike
+from rlle.settings.fields import PathLike
 
 # Paths stay strings here, to be reported as the user wrote them.
 # ruff: noqa: PTH100, PTH110

@@ -10,7 +10,7 @@ from rlle.data.addresses import parse_address
 from rlle.data.sources.resolve.patterns import glob_matches
 from rlle.errors import InputError
 from rlle.runtime.files import check_writable, is_stream
-from rlle.settings import PathLike
+from rlle.settings.fields import PathLike
 
 _STANDARD_INPUT = 0  # Its file descriptor.
 _SAVED_MODEL = ("*config.json", "model*", "pytorch_model*")

@@ -10,8 +10,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from rlle.errors import InputError, did_you_mean, listing
 from rlle.finetuning.recipes import EVERYDAY, EXPERIMENTS, parse_yaml, shipped
-from rlle.settings import FinetuneSettings, PathLike
-from rlle.settings.fields import Count, Trait
+from rlle.settings import FinetuneSettings
+from rlle.settings.fields import Count, PathLike, Trait
 
 FULL = "full"
 

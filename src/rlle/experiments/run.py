@@ -20,7 +20,8 @@ from rlle.reports.schema import SCHEMA, RunReport
 from rlle.runtime.events import log
 from rlle.runtime.files import write_output
 from rlle.runtime.ranks import require_single_process
-from rlle.settings import PathLike, RuntimeSettings
+from rlle.settings import RuntimeSettings
+from rlle.settings.fields import PathLike
 from rlle.settings.keywords import RuntimeOptions
 
 # Each protocol's schema, and the function that runs it.

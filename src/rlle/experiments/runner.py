@@ -111,9 +111,8 @@ class Runner:
             classifier = network.classifier(self.images.root, training_classes(self.images[train], train))
             features = Extractor(classifier, self.compute).extract(self.images[val], val).require_any(val)
             model = Checkpoint.uncalibrated(classifier)
-            calibrated = recalibrate(
-                model, offer_images(model, features, {}, val), self.compute.precision, scorer.compute.precision
-            )
+            chosen = offer_images(model, features, {}, val, self.compute.precision, finds_strays=False)
+            calibrated = recalibrate(model, chosen, self.compute.precision)
             save_checkpoint(calibrated.checkpoint, path)
         return path
 

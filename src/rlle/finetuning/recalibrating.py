@@ -33,7 +33,13 @@ class CalibrationSet:
 
 
 def offer_images(
-    model: Checkpoint, images: Features, groups: Mapping[bytes, bytes], source: str, precision: str
+    model: Checkpoint,
+    images: Features,
+    groups: Mapping[bytes, bytes],
+    source: str,
+    precision: str,
+    *,
+    finds_strays: bool = True,
 ) -> CalibrationSet:
     """Let these images calibrate in place of the earlier ones, and warn of those that can't."""
     before = model.table or ImageTable()
@@ -60,7 +66,8 @@ def offer_images(
             rows.append(_merged(old, new, classes) if old else new)
     for reason, count in refused.items():
         log.warning("Leaving out %d images of %s, which %s.", count, source, reason)
-    rows = without_strays(rows, (), trusted=before.having(*TRAINS))
+    if finds_strays:
+        rows = without_strays(rows, (), trusted=before.having(*TRAINS))
     relieved = before.without_calibration() if labelled else before.without_threshold()
     return CalibrationSet(relieved.put([*reused, *rows]), labelled, source)
 

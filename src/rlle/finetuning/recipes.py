@@ -10,8 +10,8 @@ import yaml
 from rlle.errors import InputError
 from rlle.models.backbones.scratch_family import NETWORKS
 from rlle.runtime.files import read_text
-from rlle.settings import DEFAULT_BACKBONE, FinetuneSettings, PathLike, model_path
-from rlle.settings.fields import Trait, flag_of
+from rlle.settings import DEFAULT_BACKBONE, FinetuneSettings, model_path
+from rlle.settings.fields import PathLike, Trait, flag_of
 
 Parsed = TypeVar("Parsed")
 

@@ -32,8 +32,8 @@ from rlle.inference.limits import thresholds_of, warn_of_limits, warn_of_precisi
 from rlle.inference.rows import Score, scored_rows
 from rlle.runtime.device import choose_compute
 from rlle.runtime.streams import PRODUCTS_FOR_ONE_THREAD, OneThread
-from rlle.settings import ModelSettings, PathLike, ScorerSettings, model_path
-from rlle.settings.fields import Settings
+from rlle.settings import ModelSettings, ScorerSettings, model_path
+from rlle.settings.fields import PathLike, Settings
 from rlle.settings.keywords import ScorerOptions
 
 OWN_SCORES = ("novelty", "epistemic", "total")

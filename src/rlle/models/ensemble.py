@@ -13,7 +13,7 @@ from rlle.data.images.preprocessing import Preprocessing
 from rlle.data.items import item_of
 from rlle.models.origin import Origin
 from rlle.runtime.device import memory_format_on
-from rlle.settings import PathLike
+from rlle.settings.fields import PathLike
 
 
 class Ensemble(nn.Module):

@@ -12,7 +12,8 @@ from rlle import __version__
 from rlle.checkpoints.metadata import Metadata
 from rlle.reports.schema import SCHEMA, Header, ModelInfo, Unreadable
 from rlle.runtime.files import write_output
-from rlle.settings import PathLike, Targets
+from rlle.settings import Targets
+from rlle.settings.fields import PathLike
 
 if TYPE_CHECKING:
     from rlle.checkpoints.checkpoint import Checkpoint

@@ -12,8 +12,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from rlle.settings import fields
-from rlle.settings.fields import Count, Settings, Text, Trait, setting
-from rlle.settings.fields import PathLike as PathLike
+from rlle.settings.fields import Count, PathLike, Settings, Text, Trait, setting
 
 Method = Literal["fs-rlle", "rlle", "lle", "map", "sub-ensemble"]
 Mode = Literal["heads", "branch", "joint", "scratch"]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, TypedDict
 
-from rlle.settings import PathLike
+from rlle.settings.fields import PathLike
 
 
 class RuntimeOptions(TypedDict, total=False):

@@ -30,7 +30,8 @@ from rlle.reports.evaluation import calibration_section
 from rlle.reports.schema import CalibrateReport
 from rlle.runtime.events import log
 from rlle.runtime.locks import sole_writer
-from rlle.settings import DEFAULT_FALSE_ALARM, CalibrateSettings, PathLike, model_path
+from rlle.settings import DEFAULT_FALSE_ALARM, CalibrateSettings, model_path
+from rlle.settings.fields import PathLike
 from rlle.settings.keywords import CalibrateOptions
 
 

@@ -16,7 +16,8 @@ from rlle.reports.documents import describe_unreadable, header, write_json
 from rlle.reports.drift import drift_section
 from rlle.reports.schema import DriftReport
 from rlle.runtime.events import log, progress
-from rlle.settings import DriftSettings, PathLike, model_path
+from rlle.settings import DriftSettings, model_path
+from rlle.settings.fields import PathLike
 from rlle.settings.keywords import DriftOptions
 
 _MOST_POOLED = 0.2

@@ -29,7 +29,8 @@ from rlle.reports.schema import Corruptions, EvaluateReport, Shift
 from rlle.runtime.events import log, progress
 from rlle.runtime.files import check_writable
 from rlle.runtime.ranks import ranks
-from rlle.settings import CORRUPTION_IMAGES, EvaluateSettings, PathLike, model_path
+from rlle.settings import CORRUPTION_IMAGES, EvaluateSettings, model_path
+from rlle.settings.fields import PathLike
 from rlle.settings.keywords import EvaluateOptions
 
 _EXAMPLES = "unknown"  # The OOD set of the images that --data labels so.

@@ -17,8 +17,8 @@ from rlle.inference.scorer import load_model
 from rlle.reports.documents import describe_model
 from rlle.reports.schema import SCHEMA, ExportReport
 from rlle.runtime.files import write_output
-from rlle.settings import ExportSettings, PathLike, model_path
-from rlle.settings.fields import flag_of
+from rlle.settings import ExportSettings, model_path
+from rlle.settings.fields import PathLike, flag_of
 from rlle.settings.keywords import ExportOptions
 
 

@@ -21,7 +21,8 @@ from rlle.reports.schema import FinetuneReport
 from rlle.runtime.device import choose_compute
 from rlle.runtime.events import log
 from rlle.runtime.locks import sole_writer
-from rlle.settings import FinetuneSettings, PathLike, Targets, model_path
+from rlle.settings import FinetuneSettings, Targets, model_path
+from rlle.settings.fields import PathLike
 from rlle.settings.keywords import FinetuneOptions
 
 

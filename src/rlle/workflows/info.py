@@ -4,7 +4,8 @@ from rlle.checkpoints.identity import id_of_file
 from rlle.checkpoints.metadata import read_metadata
 from rlle.reports.documents import describe_model
 from rlle.reports.schema import ModelInfo
-from rlle.settings import PathLike, model_path
+from rlle.settings import model_path
+from rlle.settings.fields import PathLike
 
 
 def info(model: PathLike | None = None) -> ModelInfo:

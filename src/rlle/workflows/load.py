@@ -7,7 +7,8 @@ from rlle.finetuning.replacing import check_replacement
 from rlle.models.ensemble import Classifier
 from rlle.runtime.files import check_writable
 from rlle.runtime.locks import sole_writer
-from rlle.settings import PathLike, model_path
+from rlle.settings import model_path
+from rlle.settings.fields import PathLike
 
 
 def load(model: PathLike | None = None) -> Classifier:

@@ -16,7 +16,8 @@ from rlle.reports.page.choosing import choose_labelled, choose_new
 from rlle.reports.page.picks import Review
 from rlle.reports.page.review import write_review
 from rlle.runtime.events import log
-from rlle.settings import PathLike, ReviewSettings, model_path
+from rlle.settings import ReviewSettings, model_path
+from rlle.settings.fields import PathLike
 from rlle.settings.keywords import ReviewOptions
 
 

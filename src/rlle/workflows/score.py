@@ -11,7 +11,8 @@ from rlle.errors import InputError
 from rlle.inference.rows import Score
 from rlle.inference.scorer import Scorer
 from rlle.runtime.events import log, progress
-from rlle.settings import DEFAULT_BACKBONE, PathLike, ScoreSettings
+from rlle.settings import DEFAULT_BACKBONE, ScoreSettings
+from rlle.settings.fields import PathLike
 from rlle.settings.keywords import ScoreOptions
 
 

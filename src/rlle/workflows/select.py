@@ -9,7 +9,8 @@ from rlle.errors import InputError
 from rlle.inference.rows import Score
 from rlle.inference.scorer import Scorer
 from rlle.runtime.events import log
-from rlle.settings import PathLike, SelectSettings
+from rlle.settings import SelectSettings
+from rlle.settings.fields import PathLike
 from rlle.settings.keywords import SelectOptions
 
 

@@ -34,7 +34,8 @@ from rlle.reports.schema import Taught, TeachReport
 from rlle.runtime.events import log
 from rlle.runtime.files import cache_folder, write_output
 from rlle.runtime.locks import sole_writer
-from rlle.settings import PathLike, Targets, TeachSettings, model_path
+from rlle.settings import Targets, TeachSettings, model_path
+from rlle.settings.fields import PathLike
 from rlle.settings.keywords import TeachOptions
 
 

@@ -53,7 +53,7 @@ def test_every_data_set_is_documented(name):
 def test_the_ci_job_passes_and_fails_on_strange_images(task):
     shutil.copytree(task.train.parent, "photos")
     shutil.copytree(task.test, "photos/latest")
-    (script,) = blocks("monitoring.md", "sh")
+    (script,) = blocks("ci.md", "sh")
     small = f"--backbone {TINY} --weights photos/tiny.safetensors --image-size 32 --head-steps 300 --head-lr 0.01"
     _, *commands = map(shlex.split, script.replace("--backbone dinov2-small", small).replace("\\\n", "").splitlines())
     assert [run(*words[1:]).code for words in commands] == [0, 0, 0, 0]

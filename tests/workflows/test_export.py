@@ -78,6 +78,8 @@ def test_the_documented_script_needs_no_torch(task, model, exported):
         {"resize": (36, 36), "framing": "pad", "fill": (9, 99, 199)},
         {"resize": (36, 40), "framing": "crop"},
         {"resize": 27, "fill": (0, 0, 0)},
+        {"resize": 36, "longest": 1.25},
+        {"resize": (36, 40), "framing": "crop", "longest": 1.0},
     ],
 )
 def test_the_documented_script_frames_pictures_as_score_does(steps):

@@ -1,4 +1,4 @@
-"""The list that `rlle recipes` prints."""
+"""The list that `rlle run` prints when it is given no recipe."""
 
 from collections.abc import Mapping
 

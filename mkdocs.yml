@@ -30,13 +30,14 @@ nav:
       - glossary.md
   - Guides:
       - finetuning.md
+      - calibration.md
       - reject.md
       - backbones.md
       - inspection.md
       - evaluation.md
-      - review.md
       - teaching.md
       - serving.md
+      - ci.md
       - monitoring.md
       - export.md
       - scale.md
@@ -49,5 +50,4 @@ nav:
       - checkpoint.md
       - method.md
       - results.md
-      - reproductions.md
       - architecture.md

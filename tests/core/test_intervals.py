@@ -65,3 +65,26 @@ def test_the_change_of_the_errors_among_ok_is_covered_and_pairing_narrows_it(cou
     assert np.mean([each["low"] <= truth <= each["high"] for each in paired]) > 0.92
     widths = [np.mean([each["high"] - each["low"] for each in found]) for found in (paired, shuffled)]
     assert widths[0] < 0.85 * widths[1]
+
+
+def test_six_equal_shots_of_each_part_prove_no_more_than_the_parts():
+    hits, later, values = torch.rand(40) < 0.3, torch.rand(40) < 0.5, torch.randn(40).double()
+    parts = torch.arange(40).repeat(6)
+    assert share_interval(hits[parts], parts) == pytest.approx(share_interval(hits))
+    assert mean_interval(values[parts], parts) == pytest.approx(mean_interval(values))
+    of_shots = share_change_interval(Share.of(hits[parts]), Share.of(later[parts]), parts)
+    assert of_shots == pytest.approx(share_change_interval(Share.of(hits), Share.of(later)))
+    strange = torch.randn(40).double() + 1
+    of_shots = auroc_interval(values[parts], strange[parts], parts, parts)
+    assert of_shots == pytest.approx(auroc_interval(values, strange), abs=0.02)
+    assert auroc_interval(values[parts], strange[parts] + 99, parts, parts)["low"] == pytest.approx(0.025 ** (1 / 40))
+
+
+def test_intervals_cover_the_truth_with_groups_of_any_size():
+    groups = torch.arange(30).repeat_interleave(torch.tensor([1, 3, 20]).repeat(10))
+    shares, changes = [], []
+    for difficulty in torch.rand(300, 30)[:, groups]:
+        shares.append(share_interval(difficulty < 0.2, groups))
+        changes.append(share_change_interval(Share.of(difficulty < 0.2), Share.of(difficulty < 0.4), groups))
+    for intervals in (shares, changes):
+        assert np.mean([each["low"] <= 0.2 <= each["high"] for each in intervals]) > 0.93

@@ -54,7 +54,9 @@ def line(task, tmp_path_factory):
     write_strange(unknown / "strange", 4, seed=5)
     model = root / "model.safetensors"
     running = {"device": "cpu", "precision": "fp32"}
-    trained = ok(*task.without_data, "--data", train, "--head-lr", 0.01, "--precision", "fp32", "-o", model)
+    with pytest.MonkeyPatch.context() as patch:  # Or the rare defects would be in every label set, and nothing ok.
+        patch.setattr("rlle.finetuning.calibration._prevalence", lambda *_: None)
+        trained = ok(*task.without_data, "--data", train, "--head-lr", 0.01, "--precision", "fp32", "-o", model)
     outputs = {"html": root / "page.html", "rows": root / "rows.jsonl"}
     report = rlle.evaluate(test, ood=unknown, model=model, **outputs, **running)
     return SimpleNamespace(model=model, test=test, unknown=unknown, trained=trained, report=report, **outputs)

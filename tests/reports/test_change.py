@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ok, run, write_classes
+from helpers import ok, run, table_of, write_classes
 
 import rlle
 from rlle.data.items import FileItem
@@ -92,7 +92,8 @@ def test_an_image_that_one_model_cannot_read_is_left_out_for_both(task, model, e
 
 def test_images_that_the_earlier_model_trained_on_are_counted(task, model):
     warnings = rlle.evaluate(task.train, model=model, against=model)["warnings"]
-    assert any(warning.startswith(f"{model} trained on 180 of the 180") for warning in warnings)
+    trained_on = len(table_of(model).trained_on)
+    assert any(warning.startswith(f"{model} trained on {trained_on} of the 180") for warning in warnings)
 
 
 @pytest.mark.parametrize(

@@ -60,6 +60,7 @@ def test_with_many_classes_the_zeros_are_left_out_and_gates_still_read_them():
     known = SimpleNamespace(
         ok=torch.ones(2000, dtype=bool),
         labels=labels,
+        groups=None,
         prediction=SimpleNamespace(labels=predicted, tells_classes_apart=True),
     )
     section = passed_by_class(known, [f"c{number}" for number in range(200)])

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from rlle.core.intervals import Share, share_change_interval, share_interval
+from rlle.core.intervals import Groups, Share, share_change_interval, share_interval
 from rlle.core.kinds import Kind
 from rlle.data.items import Item
 from rlle.data.labels import without_labels
@@ -19,6 +19,7 @@ from rlle.inference.limits import is_training_source, thresholds_of
 from rlle.inference.scorer import ScoredImages, Scorer
 from rlle.reports import schema
 from rlle.reports.documents import describe_unreadable, header
+from rlle.reports.grouped import groups_by_rule
 from rlle.settings import EvaluateSettings
 
 
@@ -55,6 +56,7 @@ class _Pair:
 
     source: str
     items: list[Item]
+    groups: Groups
     before: _Outcomes
     after: _Outcomes
     label_changed: Tensor  # bool [images]
@@ -67,14 +69,17 @@ class EarlierModel:
 
     Args:
         settings: Those of `evaluate`. Every flag applies to this model too.
+        rule: The new model's `--groups`. If it has none, the earlier model's counts.
     """
 
-    def __init__(self, settings: EvaluateSettings) -> None:
+    def __init__(self, settings: EvaluateSettings, rule: str) -> None:
         try:
             self._scorer = Scorer.from_settings(settings.model_copy(update={"model": settings.against}))
             thresholds_of(self._scorer.checkpoint, settings)
         except InputError as error:
             raise InputError(f"Can't compare with --against {settings.against}: {error}") from error
+        training = self._scorer.checkpoint.training
+        self._rule = rule or (training.groups if training else "")
 
     def compare(self, known: ScoredImages, ood: Mapping[str, ScoredImages], classes: Sequence[str]) -> Comparison:
         """Score the same images, and measure the differences.
@@ -103,11 +108,11 @@ class EarlierModel:
         }
         change: schema.Changes = {
             **_changes(test, everything),
-            "labels_changed": _labels_changed([test, *strange.values()]),
+            "labels_changed": _labels_changed([test, *strange.values()], self._rule),
             "ood": {
                 name: {
-                    "caught": _change(Share.of(pair.before.unknown), Share.of(pair.after.unknown)),
-                    "ok_share": _change(Share.of(pair.before.ok), Share.of(pair.after.ok)),
+                    "caught": _change(Share.of(pair.before.unknown), Share.of(pair.after.unknown), pair.groups),
+                    "ok_share": _change(Share.of(pair.before.ok), Share.of(pair.after.ok), pair.groups),
                 }
                 for name, pair in strange.items()
             },
@@ -133,7 +138,9 @@ class EarlierModel:
         after = _outcomes(images, classes, rows, items)
         labels = zip(earlier.prediction.labels.tolist(), images.prediction.labels[rows].tolist(), strict=True)
         changed = torch.tensor([old_classes[old] != canonical(classes[new]) for old, new in labels])
-        return _Pair(images.source, items, before, after, changed, earlier.trained_on)
+        return _Pair(
+            images.source, items, groups_by_rule(items, self._rule), before, after, changed, earlier.trained_on
+        )
 
     def _class_names(self, classes: Sequence[str]) -> list[str]:
         """Return the earlier model's. Outputs that `attach` only numbered have the names that they got later."""
@@ -197,23 +204,23 @@ def _changes(pair: _Pair, among: Tensor) -> schema.FigureChanges:
     before = pair.before.shares(among)
     after = pair.after.shares(among)
     return {
-        "accuracy": _change(before["accuracy"], after["accuracy"]),
-        "ok_share": _change(before["ok_share"], after["ok_share"]),
-        "ok_error": _change(before["ok_error"], after["ok_error"]),
-        "false_alarm_rate": _change(before["false_alarm_rate"], after["false_alarm_rate"]),
+        "accuracy": _change(before["accuracy"], after["accuracy"], pair.groups),
+        "ok_share": _change(before["ok_share"], after["ok_share"], pair.groups),
+        "ok_error": _change(before["ok_error"], after["ok_error"], pair.groups),
+        "false_alarm_rate": _change(before["false_alarm_rate"], after["false_alarm_rate"], pair.groups),
     }
 
 
-def _labels_changed(pairs: Sequence[_Pair]) -> schema.Change:
+def _labels_changed(pairs: Sequence[_Pair], rule: str) -> schema.Change:
     changed = torch.cat([pair.label_changed for pair in pairs])
-    interval = share_interval(changed)
+    interval = share_interval(changed, groups_by_rule([item for pair in pairs for item in pair.items], rule))
     return {"value": changed.double().mean().item(), "low": interval["low"], "high": interval["high"]}
 
 
-def _change(before: Share | None, after: Share | None) -> schema.Change | None:
+def _change(before: Share | None, after: Share | None, groups: Groups) -> schema.Change | None:
     if before is None or after is None:
         return None
-    interval = share_change_interval(before, after)
+    interval = share_change_interval(before, after, groups)
     return {"value": after.value - before.value, "low": interval["low"], "high": interval["high"]}
 
 

@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from scipy.stats import binom
+from scipy.stats import beta
 from torch import Tensor
 
+from rlle.core.intervals import Groups, independent_count
 from rlle.errors import listing
 from rlle.inference.scorer import ScoredImages
 from rlle.reports import schema
@@ -81,14 +82,26 @@ def hardly_learnt(labels: Tensor, predicted: Tensor, classes: Sequence[str]) -> 
 
 
 def class_warnings(
-    labels: Tensor, unknown: Tensor, covered: Tensor | None, classes: Sequence[str], targets: Targets, slack: float = 1
+    labels: Tensor,
+    unknown: Tensor,
+    covered: Tensor | None,
+    classes: Sequence[str],
+    targets: Targets,
+    slack: float = 1,
+    groups: Groups = None,
 ) -> list[str]:
     """Name the classes that fail significantly more than `slack` times as often as the target allows."""
     counts = labels.bincount(minlength=len(classes)).numpy()
+    worth = np.ones(len(classes))  # Of one image of each class.
+    if groups is not None:
+        for at in np.flatnonzero(counts).tolist():
+            worth[at] = independent_count(counts[at], groups[labels == at]) / counts[at]
 
     def worst(failed: Tensor, allowed: float) -> list[tuple[str, int, int]]:
         failures = labels[failed].bincount(minlength=len(classes)).numpy()
-        p_values = binom.sf(failures - 1, counts, min(1, slack * allowed)) * np.count_nonzero(counts)
+        # The binomial tail, for counts that need not be whole.
+        tails = beta.cdf(min(1, slack * allowed), worth * failures, worth * (counts - failures) + 1)
+        p_values = np.where(failures == 0, 1, tails) * np.count_nonzero(counts)
         return [(classes[at], failures[at], counts[at]) for at in np.argsort(p_values) if p_values[at] < _LEVEL]
 
     warnings = []

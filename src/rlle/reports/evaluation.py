@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rlle.core import metrics
 from rlle.core.calibration import images_for_coverage, temper
-from rlle.core.intervals import auroc_interval, bootstrap, mean_interval, share_interval
+from rlle.core.intervals import auroc_interval, bootstrap, groups_among, mean_interval, share_interval
 from rlle.core.verdicts import Decisions, Verdict, find_thresholds, label_sets_of
 from rlle.data.corruptions import SEVERITIES
 from rlle.finetuning.calibration import Calibrated
@@ -18,6 +18,7 @@ from rlle.inference.scorer import OWN_SCORES, ScoredImages
 from rlle.reports import schema
 from rlle.reports.classes import class_warnings, confusion_section, hardly_learnt, per_class_section
 from rlle.reports.documents import describe_threshold
+from rlle.reports.grouped import GroupedImages
 from rlle.reports.passed import passed_by_class, passed_by_set
 from rlle.runtime.events import log
 from rlle.settings import Framing, Targets
@@ -99,10 +100,11 @@ def _warn_if_few_are_ok(ok: Tensor, framing: Framing, targets: Targets) -> None:
     )
 
 
-def in_distribution_section(known: ScoredImages, classes: Sequence[str]) -> schema.InDistribution:
+def in_distribution_section(known: GroupedImages, classes: Sequence[str]) -> schema.InDistribution:
     sets = known.decisions.label_sets
     return {
         "source": known.source,
+        "groups": known.group_count,
         **_classification(known),
         "false_alarm_rate": _share(known.unknown),
         "coverage": _share(known.covered),
@@ -118,7 +120,7 @@ def in_distribution_section(known: ScoredImages, classes: Sequence[str]) -> sche
     }
 
 
-def ood_section(known: ScoredImages, ood: ScoredImages, classes: Sequence[str]) -> schema.OodSet:
+def ood_section(known: GroupedImages, ood: GroupedImages, classes: Sequence[str]) -> schema.OodSet:
     """Measure one set of images that should be unknown.
 
     Args:
@@ -133,8 +135,8 @@ def ood_section(known: ScoredImages, ood: ScoredImages, classes: Sequence[str]) 
         "caught": _share(unknown),
         "ok_share": _share(ok),
         "intervals": {
-            "caught": None if unknown is None else share_interval(unknown),
-            "ok_share": None if ok is None else share_interval(ok),
+            "caught": None if unknown is None else share_interval(unknown, ood.groups),
+            "ok_share": None if ok is None else share_interval(ok, ood.groups),
         },
         **passed_by_set(ood, classes),
         "scores": _detection(known, ood),
@@ -142,7 +144,7 @@ def ood_section(known: ScoredImages, ood: ScoredImages, classes: Sequence[str]) 
 
 
 def ambiguous_section(
-    ambiguous: ScoredImages, known: ScoredImages, ood: Mapping[str, ScoredImages]
+    ambiguous: GroupedImages, known: GroupedImages, ood: Mapping[str, GroupedImages]
 ) -> schema.Ambiguous:
     """Ambiguous images are in-distribution: aleatoric uncertainty should rise on them, and the OOD scores not."""
     clear, unclear = (each.prediction.uncertainty.aleatoric for each in (known, ambiguous))
@@ -250,14 +252,19 @@ def _classification(images: ScoredImages) -> schema.Classification:
     return classification_section(images.prediction.log_probs, images.decisions.log_probs, images.labels)
 
 
-def _image_set(images: ScoredImages) -> schema.ImageSet:
-    verdicts = verdict_shares(images.decisions)
-    return {"source": images.source, "n": len(images.items), "verdicts": verdicts, "trained_on": images.trained_on}
+def _image_set(images: GroupedImages) -> schema.ImageSet:
+    return {
+        "source": images.source,
+        "n": len(images.items),
+        "groups": images.group_count,
+        "verdicts": verdict_shares(images.decisions),
+        "trained_on": images.trained_on,
+    }
 
 
-def _detection(known: ScoredImages, ood: ScoredImages) -> dict[str, schema.Detection | None]:
+def _detection(known: GroupedImages, ood: GroupedImages) -> dict[str, schema.Detection | None]:
     def section(ours: Tensor, theirs: Tensor) -> schema.Detection:
-        intervals = {"auroc": auroc_interval(ours, theirs)}
+        intervals = {"auroc": auroc_interval(ours, theirs, known.groups, ood.groups)}
         return cast(schema.Detection, {**metrics.detection_metrics(ours, theirs), "intervals": intervals})
 
     meaningless = () if known.prediction.tells_classes_apart else _UNCERTAINTIES
@@ -267,19 +274,21 @@ def _detection(known: ScoredImages, ood: ScoredImages) -> dict[str, schema.Detec
     }
 
 
-def _intervals(known: ScoredImages) -> dict[schema.Estimate, schema.Interval | None]:
+def _intervals(known: GroupedImages) -> dict[schema.Estimate, schema.Interval | None]:
     correct, confidence, log_probs = known.correct, known.confidence, known.decisions.log_probs
     top = log_probs.amax(1)  # Confidences that round to 1 would tie.
-    shares = {"accuracy": correct, "false_alarm_rate": known.unknown, "coverage": known.covered}
-    shares |= {"ok_share": known.ok, "ok_error": _wrong_among_ok(known)}
-    intervals = {name: share_interval(hits) for name, hits in shares.items() if hits is not None and len(hits)}
-    if correct is not None and known.labels is not None:
+    groups = known.groups
+    shares = {"accuracy": correct, "false_alarm_rate": known.unknown, "coverage": known.covered, "ok_share": known.ok}
+    intervals = {name: share_interval(hits, groups) for name, hits in shares.items() if hits is not None}
+    wrong = _wrong_among_ok(known)
+    if wrong is not None and known.ok is not None and len(wrong):
+        intervals["ok_error"] = share_interval(wrong, groups_among(groups, known.ok))
+    if correct is not None and known.labels is not None and known.group_count != 1:  # One group can't be resampled.
+        images = (len(correct), groups)
         intervals |= {
-            "nll": mean_interval(-log_probs.gather(1, known.labels[:, None])[:, 0]),
-            "ece": bootstrap(
-                lambda rows: metrics.expected_calibration_error(confidence[rows], correct[rows]), len(correct)
-            ),
-            "brier": mean_interval(metrics.brier_scores(log_probs, known.labels)),
-            "aurc": bootstrap(lambda rows: metrics.area_under_risk_coverage(top[rows], correct[rows]), len(correct)),
+            "nll": mean_interval(-log_probs.gather(1, known.labels[:, None])[:, 0], groups),
+            "ece": bootstrap(lambda rows: metrics.expected_calibration_error(confidence[rows], correct[rows]), images),
+            "brier": mean_interval(metrics.brier_scores(log_probs, known.labels), groups),
+            "aurc": bootstrap(lambda rows: metrics.area_under_risk_coverage(top[rows], correct[rows]), images),
         }
     return {name: intervals.get(name) for name in get_args(schema.Estimate)}

@@ -1,6 +1,7 @@
 """Figures as files. They are drawn without pyplot, so no window opens and the caller's settings stay."""
 
 import io
+import textwrap
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,12 +15,16 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
+from rlle.reports.fonts import make_legible
+from rlle.reports.formats import printable
 from rlle.runtime.files import write_output
 
 PLOT_FORMATS = ("png", "svg")
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 BLUE, GREY = "#0072b2", "#777777"
 OTHER_COLOURS = ("#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+_INCHES = (4.8, 3.6)
+_NAME_WIDTH = 40
 _STYLE: dict[Any, Any] = {
     "font.size": 10,
     "axes.spines.top": False,
@@ -39,16 +44,33 @@ class Plot:
     draw: Callable[[Any], None]
     """Gets the `Axes`, or with a `grid` of rows and columns, an array of them."""
     grid: tuple[int, int] | None = None
+    size: tuple[float, float] | None = None
+    """Of the axes alone, in inches. The figure then grows to hold their labels."""
+
+    @property
+    def is_wide(self) -> bool:
+        return self.size is not None and self.size[0] > _INCHES[0]
 
     def save(self, kind: str) -> bytes:
         file = io.BytesIO()
         with mpl.rc_context(mpl.rcParamsDefault | _STYLE), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")
             rows, columns = self.grid or (1, 1)
-            figure = Figure((4.8 * columns, 3.6 * rows), layout="constrained")
+            if self.size:
+                figure = Figure(self.size)
+                figure.subplots_adjust(left=0, bottom=0, right=1, top=1)
+                mpl.rcParams["savefig.bbox"] = "tight"
+            else:
+                figure = Figure((_INCHES[0] * columns, _INCHES[1] * rows), layout="constrained")
             self.draw(figure.subplots(rows, columns, squeeze=not self.grid))
+            make_legible(figure, kind)
             figure.savefig(file, format=kind, dpi=200, metadata={"Date": None} if kind == "svg" else None)
         return file.getvalue()
+
+
+def wrapped(name: str) -> str:
+    """Break a long name into lines. Cut short, it might look like another."""
+    return textwrap.fill(printable(name), _NAME_WIDTH)
 
 
 def write_plots(plots: Iterable[Plot], folder: Path) -> None:

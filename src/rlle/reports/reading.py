@@ -1,5 +1,6 @@
 """How a person reads `evaluate`'s report: counts, rankings and tables. The page and the summary both show these."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -34,6 +35,21 @@ def total_of(known: schema.InDistribution, key: schema.Estimate) -> int:
         key: The figure.
     """
     return count_of(known["ok_share"] or 0, known["n"]) if key == "ok_error" else known["n"]
+
+
+def images_in(section: schema.InDistribution | schema.ImageSet) -> str:
+    groups = section["groups"]
+    return f"{section['n']:,}" + (f" in {groups:,} group{'s' * (groups != 1)}" if groups else "")
+
+
+def labels_changed(report: schema.EvaluateReport) -> str:
+    """Return the share in as many digits as it takes to show a single change."""
+    percent = 100 * report["change"]["labels_changed"]["value"]
+    return f"{percent:.{_decimals(percent)}f}%" if percent else "none"
+
+
+def _decimals(number: float) -> int:
+    return max(1, -math.floor(math.log10(abs(number)))) if number else 1
 
 
 @dataclass(frozen=True)
@@ -80,6 +96,8 @@ class ClassResult:
     right: int
     total: int
     figures: schema.ClassFigures
+    taken_for: list[tuple[str, int]]
+    """Each wrong label with its count, the most frequent first."""
 
     @property
     def mistakes(self) -> int:
@@ -93,11 +111,18 @@ def classes_by_accuracy(known: schema.InDistribution) -> list[ClassResult]:
         known: The report's section on the test images.
     """
     found = [
-        ClassResult(name, count_of(figures["accuracy"], figures["n"]), figures["n"], figures)
+        ClassResult(name, count_of(figures["accuracy"], figures["n"]), figures["n"], figures, _taken_for(known, name))
         for name, figures in (known["per_class"] or {}).items()
         if figures["accuracy"] is not None
     ]
     return sorted(found, key=lambda each: (each.right / each.total, -each.total))
+
+
+def _taken_for(known: schema.InDistribution, name: str) -> list[tuple[str, int]]:
+    row = (known["confusion"] or {})[name]
+    return sorted(
+        ((label, count) for label, count in row.items() if count and label != name), key=lambda pair: -pair[1]
+    )
 
 
 @dataclass(frozen=True)
@@ -115,7 +140,8 @@ class Difference:
 
     @property
     def points(self) -> str:
-        return f"{100 * self.change['value']:+.1f}"
+        points = 100 * self.change["value"]
+        return f"{points:+.{_decimals(points)}f}"
 
     @property
     def ends(self) -> str:

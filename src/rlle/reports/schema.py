@@ -170,6 +170,8 @@ class PassedByClass(TypedDict):
 
 class InDistribution(Classification, PassedByClass):
     source: str
+    groups: int | None
+    """How many groups the intervals count. None if the model's `--groups` joins no images."""
     false_alarm_rate: float | None
     coverage: float | None
     mean_set_size: float | None
@@ -198,6 +200,7 @@ class Comparison(TypedDict):
 class ImageSet(TypedDict):
     source: str
     n: int
+    groups: int | None
     verdicts: Verdicts | None
     trained_on: int | None
 

@@ -16,12 +16,13 @@ from rlle.data.sources.base import Source
 from rlle.errors import InputError, listing
 from rlle.inference.baselines import baseline_names, fit_baselines
 from rlle.inference.limits import is_training_source, require_verdicts
-from rlle.inference.scorer import ScoredImages, Scorer
+from rlle.inference.scorer import Scorer
 from rlle.reports import evaluation
 from rlle.reports.change import EarlierModel
 from rlle.reports.classes import class_warnings, hardly_learnt
 from rlle.reports.documents import describe_targets, describe_threshold, describe_unreadable, header, write_json
 from rlle.reports.gates import Gate, parse_gates
+from rlle.reports.grouped import GroupedImages
 from rlle.reports.operating_points import Choices
 from rlle.reports.rows import AMBIGUOUS_SET, TEST_SET, RowSet, write_rows
 from rlle.reports.schema import Corruptions, EvaluateReport, Shift
@@ -62,7 +63,8 @@ def evaluate(
     if gates:
         require_verdicts(len(checkpoint.calibration or ()), settings.false_alarm, settings.coverage)
     scorer.warn_of_limits()
-    earlier = EarlierModel(settings) if settings.against else None
+    rule = checkpoint.training.groups if checkpoint.training else ""
+    earlier = EarlierModel(settings, rule) if settings.against else None
 
     items, examples = apart_from_examples(_of_known_classes(source, scorer, with_examples=True))
     if not items:
@@ -95,11 +97,11 @@ def evaluate(
     training = scorer.features(train_items, train.name, "Training images") if train else None
     fitted = fit_baselines(baselines, checkpoint, training)
 
-    def scored(images: Sequence[Item], name: str, title: str) -> ScoredImages:
-        return scorer.score_set(scorer.features(images, name, title), name, fitted)
+    def scored(images: Sequence[Item], name: str, title: str) -> GroupedImages:
+        return GroupedImages.of(scorer.score_set(scorer.features(images, name, title), name, fitted), rule)
 
     tested = scorer.score_set(features, source.name, fitted)
-    known = evaluation.measurable(tested)
+    known = GroupedImages.of(evaluation.measurable(tested), rule)
     unknown = {name: scored(ood_items[name], text, name) for name, text in ood_names.items()}
     unclear = scored(ambiguous_items, ambiguous.name, "Ambiguous images") if ambiguous else None
     shift = _under_corruption(corrupted, scorer) if corrupted else None
@@ -124,7 +126,9 @@ def evaluate(
     if known.labels is not None:
         report["warnings"] += hardly_learnt(known.labels, known.prediction.labels, scorer.classes)
     if known.labels is not None and known.unknown is not None:
-        report["warnings"] += class_warnings(known.labels, known.unknown, known.covered, scorer.classes, settings)
+        report["warnings"] += class_warnings(
+            known.labels, known.unknown, known.covered, scorer.classes, settings, groups=known.groups
+        )
     if unclear:
         report["ambiguous"] = evaluation.ambiguous_section(unclear, known, unknown)
     if shift:

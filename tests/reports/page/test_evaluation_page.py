@@ -39,6 +39,8 @@ def test_the_page_needs_nothing_else_and_shows_every_part(task, model, full):
     assert not {"script", "link"} & {tag for tag, _ in page.tags}
     assert f"{report['ood']['odd']['verdicts']['unknown']:.1%} of odd" in page.text
     assert all(name in page.text for name in (*BASELINES, *CORRUPTIONS))
+    assert "Ok of odd" in page.text
+    assert "The label differs for none of all" in page.text
     names = {"novelty", "roc", "uncertainty", "reliability", "rejection", "severity-accuracy", "severity-ece"}
     names |= {"automation", "confusion"}
     assert {file.name for file in (folder / "plots").iterdir()} == {f"{n}.{k}" for n in names for k in ("png", "svg")}
@@ -73,4 +75,5 @@ def test_a_class_with_more_mistakes_than_fit_says_so(line, monkeypatch):
     mistakes = Path("p.html").read_text().partition('id="mistakes"')[2]
     assert 0 < mistakes.count("<img") <= 6
     assert "36 of 36 wrong" in mistakes
+    assert 'Taken for <span class="name">good</span> (' in mistakes
     assert "lists them all" in mistakes

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from rlle.core.intervals import count_interval
+from rlle.core.intervals import Groups, count_interval
 from rlle.data.images.preprocessing import Preprocessing
-from rlle.inference.scorer import ScoredImages
 from rlle.reports import reading, schema
 from rlle.reports.figures import Plot
+from rlle.reports.grouped import GroupedImages
 from rlle.reports.page.galleries import Galleries
 from rlle.reports.page.rendering import render
 
@@ -16,8 +16,8 @@ def write_page(
     path: Path,
     report: schema.EvaluateReport,
     plots: list[Plot],
-    known: ScoredImages,
-    ood: Mapping[str, ScoredImages],
+    known: GroupedImages,
+    ood: Mapping[str, GroupedImages],
     preprocessing: Preprocessing,
 ) -> None:
     """Write the page.
@@ -39,7 +39,7 @@ def write_page(
         **{"ambiguous": None, "corruptions": None, "against": None, **report},
         plots={plot.name: (plot, plot.save("svg")) for plot in plots},
         differences=reading.differences(report),
-        labels_changed=report["change"]["labels_changed"]["value"] if "change" in report else None,
+        labels_changed=reading.labels_changed(report) if "change" in report else None,
         flag_tables={table.flag: table for table in reading.flag_tables(report)},
         passing_unknowns={name: reading.passing_unknowns(section) for name, section in report["ood"].items()},
         passing_mistakes=reading.passing_mistakes(figures),
@@ -49,4 +49,13 @@ def write_page(
         count_of=reading.count_of,
         total_of=reading.total_of,
         count_interval=count_interval,
+        images_in=reading.images_in,
+        class_groups=_groups_by_class(known, report["model"]["classes"]),
+        set_groups={name: images.groups for name, images in ood.items()},
     )
+
+
+def _groups_by_class(known: GroupedImages, classes: list[str]) -> dict[str, Groups]:
+    if known.groups is None or known.labels is None:
+        return dict.fromkeys(classes)
+    return {name: known.groups[known.labels == at] for at, name in enumerate(classes)}

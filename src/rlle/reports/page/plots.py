@@ -14,12 +14,10 @@ from torch import Tensor
 from rlle.core.metrics import accuracy_when_rejecting, reliability
 from rlle.inference.scorer import ScoredImages
 from rlle.reports import schema
-from rlle.reports.classes import most_confused
-from rlle.reports.figures import BLUE, GREY, OTHER_COLOURS, Plot
-from rlle.reports.formats import printable
+from rlle.reports.figures import BLUE, GREY, OTHER_COLOURS, Plot, wrapped
+from rlle.reports.page.confusion import confusion_plot
 
-_MOST_POINTS, _LONGEST_NAME = 1000, 24
-_MOST_CLASSES, _LONGEST_CLASS = 12, 14
+_MOST_POINTS = 1000
 _LEAST_NATS = 1e-12
 _PALE_BLUE = "#9cc8e0"
 _ALARM_TICKS = (0, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1)
@@ -98,12 +96,7 @@ def _plots(report: schema.EvaluateReport, series: list[_Series], ood: list[_Seri
             partial(_automation, report),
         )
     if confusion := report["in_distribution"]["confusion"]:
-        shown = most_confused(confusion, _MOST_CLASSES)
-        part = f" These are the {len(shown)} most confused of {len(confusion):,} classes." * (
-            len(shown) < len(confusion)
-        )
-        explanation = f"Images by their true class and their label. Darker is a larger share of the row.{part}"
-        yield Plot("confusion", "Which classes are confused?", explanation, partial(_confusion, confusion, shown))
+        yield confusion_plot(confusion)
     if (shift := report.get("corruptions")) and shift["mean"]["accuracy"] is not None:
         figures: tuple[tuple[schema.ShiftFigure, str, str], ...] = (
             ("accuracy", "Accuracy", "Thin lines are single corruptions, and the thick one is their mean."),
@@ -200,19 +193,6 @@ def _automation(report: schema.EvaluateReport, axes: Axes) -> None:
     axes.yaxis.set_major_formatter(_percent)
 
 
-def _confusion(confusion: Mapping[str, Mapping[str, int]], shown: list[str], axes: Axes) -> None:
-    counts = np.array([[confusion[true].get(label, 0) for label in shown] for true in shown])
-    shares = counts / np.array([max(1, sum(confusion[true].values())) for true in shown])[:, None]
-    axes.imshow(np.sqrt(shares), cmap="Blues", vmin=0, vmax=1, aspect="auto")
-    for (row, column), count in np.ndenumerate(counts):
-        colour = "white" if shares[row, column] > 0.4 else "black"
-        axes.text(column, row, str(count or ""), color=colour, ha="center", va="center", fontsize=8)
-    names = [_short(name, _LONGEST_CLASS) for name in shown]
-    axes.set_xticks(range(len(shown)), names, rotation=45, ha="right", rotation_mode="anchor", fontsize=9)
-    axes.set_yticks(range(len(shown)), names, fontsize=9)
-    axes.set(xlabel="label", ylabel="true class")
-
-
 def _by_severity(shift: schema.Corruptions, key: schema.ShiftFigure, title: str, axes: Axes) -> None:
     clean = shift["by_severity"]["0"][key]
     for row in shift["by_corruption"].values():
@@ -230,7 +210,7 @@ def _unit_square(axes: Axes, across: str, up: str) -> None:
 
 
 def _legend(axes: Axes, handles: list[Any], names: list[str]) -> None:
-    names = [_short(name) for name in names]
+    names = list(map(wrapped, names))
     columns = max(1, 56 // (max(map(len, names)) + 3))
     axes.legend(
         handles, names, loc="lower left", bbox_to_anchor=(-0.1, 1), ncols=columns, handlelength=1, columnspacing=1
@@ -243,8 +223,3 @@ def _percent(share: float, _position: float) -> str:
 
 def _log_nats(values: np.ndarray) -> np.ndarray:
     return np.asarray(np.log10(np.maximum(values, _LEAST_NATS)))
-
-
-def _short(name: str, longest: int = _LONGEST_NAME) -> str:
-    name = printable(name)
-    return name if len(name) <= longest else name[: longest - 1] + "…"

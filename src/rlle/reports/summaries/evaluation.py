@@ -33,7 +33,7 @@ def evaluation_summary(report: schema.EvaluateReport) -> RenderableType:
 
 def _verdict_facts(report: schema.EvaluateReport) -> Facts:
     known = report["in_distribution"]
-    facts = [("Images", f"{known['n']:,} from {known['source']}")]
+    facts = [("Images", f"{reading.images_in(known)} from {known['source']}")]
     if known["verdicts"] is None:
         return facts
     caught = []
@@ -107,9 +107,7 @@ def _changes(report: schema.EvaluateReport) -> RenderableType | None:
         for each in reading.differences(report)
     ]
     titles = ["Against the earlier model", "earlier", "now", "points", "interval", ""]
-    changed = facts_grid(
-        [("Labels changed", f"{100 * report['change']['labels_changed']['value']:.3g}% of all images")]
-    )
+    changed = facts_grid([("Labels changed", f"{reading.labels_changed(report)} of all images")])
     return Group(figures_table(titles, rows), changed)
 
 
@@ -129,7 +127,7 @@ def _scores(report: schema.EvaluateReport) -> RenderableType | None:
     ood = report["ood"]
     if not ood:
         return None
-    sizes = ["images", *(f"{each['n']:,}" for each in ood.values())]
+    sizes = ["images", *map(reading.images_in, ood.values())]
     return figures_table(["OOD set", *ood], [sizes, *_auroc_rows(ood)])
 
 

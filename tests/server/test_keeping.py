@@ -9,12 +9,15 @@ import pytest
 from helpers import encode, ok, run
 from PIL import Image
 
+import rlle
 from rlle.data.images.decoding import suffix_of
 from rlle.data.images.formats import IMAGE_SUFFIXES
+from rlle.data.items import FileItem
+from rlle.data.kept import without_doubtful
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
 
 
 def named(paths):
@@ -32,7 +35,42 @@ def test_the_unknowns_are_saved_once_as_they_were_sent_under_names_of_their_cont
         for outcome in ("saved", "repeat"):
             assert client.metric("rlle_kept_images_total", outcome=outcome) == len(unknown)
     assert contents("in/box") == named(unknown)
-    assert {path.name for path in Path().rglob("*")} == {"in", "box", *named(unknown)}
+    assert {path.name for path in Path().rglob("*") if "doubtful" not in path.parts} == {"in", "box", *named(unknown)}
+
+
+@pytest.mark.parametrize(("false_alarm", "highest"), [(0.05, 0.25), (0.2, 0.4)])
+def test_the_doubtful_folder_has_the_nearly_unknown_and_no_confident_image(serve, files, false_alarm, highest):
+    with serve(keep="inbox", false_alarm=false_alarm) as client:
+        rows = client.form(files).json()
+    doubtful = [Path(row["path"]) for row in rows if false_alarm < row["p_value"] <= highest]
+    assert doubtful
+    assert contents("inbox/doubtful") == named(doubtful)
+
+
+def test_the_doubtful_folder_is_bounded_and_is_reviewed_but_not_taught_as_unknown(serve, model, files):
+    with serve(keep="inbox", keep_limit=10) as client:
+        client.form(files)
+        assert client.get("/info").json()["keep"]["doubtful"] == {"images": 2, "limit": 2}
+    assert len(contents("inbox/doubtful")) == 2
+    assert sum("doubtful" in row.path for row in rlle.review("inbox", model=model)) == 2
+    assert rlle.teach(unknown="inbox", model=model, output="next")["taught"]["unknown"] == 10
+
+
+def test_doubtful_pages_and_members_of_an_archive_are_left_out_unless_their_folder_is_named():
+    name = "0" * 32
+    doubtful = [FileItem(path, None) for path in (f"a/doubtful/{name}.tif#1", f"a.zip#doubtful/{name}.png")]
+    others = [FileItem(path, None) for path in (f"a/{name}.png", "a/doubtful/mine.png")]
+    assert without_doubtful(doubtful + others, "a") == others
+    assert without_doubtful(doubtful, "doubtful/of/a") == []
+    assert without_doubtful(doubtful, "a/doubtful") == doubtful
+
+
+def test_a_tiff_is_kept_once_for_all_its_pages(serve, files):
+    first, *others = map(Image.open, files)
+    with serve(keep="inbox") as client:
+        client.post(encode(first, "TIFF", save_all=True, append_images=others))
+        assert client.metric("rlle_kept_images_total", outcome="repeat") == 0
+    assert [path.suffix[:4] for path in Path("inbox").rglob("*")] == [".tif"]
 
 
 def test_nothing_is_saved_by_default(serve, files, caplog):
@@ -63,7 +101,9 @@ def test_the_limit_holds_across_clients_and_restarts_until_files_are_moved_out(s
         client.form(strange[-1:])
         assert contents("inbox") == first
         assert client.metric("rlle_kept_images_total", outcome="full") == 1
+        assert "--keep-limit" in client.get("/info").json()["keep"]["error"]
         shutil.move("inbox", "reviewed")
+        assert client.get("/info").json()["keep"]["error"] is None
         client.form(strange[-1:])
         assert contents("inbox") == named(strange[-1:])
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from browser import every_size
-from helpers import ok
+from helpers import encode, ok
 from PIL import Image
 from server_helpers import behind_prefix
 
@@ -47,7 +47,7 @@ def test_chosen_images_get_their_verdicts_and_reasons(page, serve, model, files,
         assert usual.startswith(f"Stranger than {int(100 * (1 - familiar['p_value']) + 1e-9)}% of familiar")
         assert page.texts("output")[0].split() == ["1", "ok,", "1", "unknown,", "1", "error"]
         assert page.texts("#model") == [f"Model {rlle.info(model)['id']} knows blue, green, red."]
-        assert "saves the images" in page.find("#storage").text
+        page.wait(lambda: "It saves unknown images (1 of" in page.find("#storage").text)
         assert page.cut_off() == page.faint_text() == page.small_controls() == []
         page.find("#clear").click()
         assert not page.all("article")
@@ -95,6 +95,7 @@ def test_the_page_follows_a_new_model_and_explains_failures(page, serve, task, o
     monkeypatch.setattr("rlle.server.reloading.PATIENCE_SECONDS", 60)
     Path("large.png").write_bytes(bytes(2 << 20))
     ok("attach", *task.backbone, "-o", "live.safetensors")
+    first = rlle.info("live.safetensors")["id"]
     with serve(model="live.safetensors", reload=True, max_body=1) as client:
         page.open(client.url)
         choose(page, files[0])
@@ -102,9 +103,64 @@ def test_the_page_follows_a_new_model_and_explains_failures(page, serve, task, o
         shutil.copy(other_model, "live.safetensors")
         choose(page, files[0], "large.png")
         assert "knows other blue" in page.find("#model").text
+        old, new = page.texts(".author")[2], page.texts(".author")[0]
+        assert (old, new) == (f"Model {first}, which no longer answers", f"Model {rlle.info(other_model)['id']}")
         assert page.texts(".meaning")[1] == "The file is over the server's limit of 1 MiB."
     choose(page, files[0])
     assert "does not answer" in page.texts(".meaning")[0]
+
+
+def test_the_page_says_by_itself_that_a_model_was_refused_and_that_the_folder_is_full(page, serve, model, files):
+    shutil.copy(model, "live.safetensors")
+    with serve(model="live.safetensors", reload=True, keep="inbox", keep_limit=1) as client:
+        page.open(client.url)
+        page.wait(lambda: "It saves unknown images (0 of at most 1)" in page.find("#storage").text)
+        client.form(files[-1:])
+        Path("junk").write_text("Not a model.")
+        Path("junk").replace("live.safetensors")
+        page.wait(lambda: "The earlier model still answers" in page.find("#notice").text)
+        assert "--keep-limit" in page.find("#notice").text
+        assert "can't save unknown images now (1 of at most 1)" in page.find("#storage").text
+
+
+def test_each_page_of_a_tiff_gets_a_card_with_its_picture(page, serve, files):
+    first, *others = (Image.open(files[at]) for at in (0, 12, 24))
+    first.save("scan.tif", save_all=True, append_images=others)
+    with serve() as client:
+        page.open(client.url)
+        page.find("#files").send_keys(str(Path("scan.tif").resolve()))
+        page.wait(lambda: page.all("article[data-verdict]"))
+        assert page.texts(".name") == [f"scan.tif, page {number} of 3" for number in (1, 2, 3)]
+        shown = [Image.open(io.BytesIO(image.screenshot_as_png)).convert("RGB") for image in page.all("article img")]
+        assert [np.mean(picture, (0, 1)).argmax() for picture in shown] == [2, 1, 0]
+
+
+def test_a_row_can_have_the_whole_picture_at_the_models_bit_depth(serve):
+    ramp = np.linspace(0, 4095, 90).astype(np.uint16)[None].repeat(30, 0)
+    files = [("files", ("deep.png", encode(Image.fromarray(ramp)))), ("files", ("junk.png", b"junk"))]
+    with serve(bit_depth=12) as client:
+        deep, junk = client.post(files=files, params={"picture": "true"}).json()
+        assert "picture" not in client.post(files=files).json()[0]
+        assert client.post(files=files, params={"picture": "maybe"}).status_code == 400
+    assert junk["picture"] is None
+    picture = np.asarray(Image.open(io.BytesIO(base64.b64decode(deep["picture"].partition(",")[2]))))
+    assert picture.shape == (107, 320, 3)
+    assert picture[50, [0, 160, -1], 0].tolist() == pytest.approx([0, 128, 255], abs=6)
+
+
+def test_a_request_that_hangs_ends_in_an_error_and_frees_its_turn(page, serve, files, backbone):
+    with serve() as client:
+        page.open(client.url)
+        page.js("window.patient = AbortSignal.timeout; AbortSignal.timeout = () => patient.call(AbortSignal, 200)")
+        backbone.free.clear()
+        try:
+            choose(page, *files[:5])
+        finally:
+            backbone.free.set()
+        assert set(page.texts(".meaning")) == {"The server did not answer within 90 seconds. Try again."}
+        page.js("AbortSignal.timeout = patient")
+        choose(page, files[0])
+        assert page.texts(".verdict")[0] == "ok"
 
 
 @pytest.mark.parametrize("ending", ["", "/"])

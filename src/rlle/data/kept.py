@@ -11,6 +11,8 @@ from rlle.runtime.events import log
 DOUBTFUL_FOLDER = "doubtful"
 _NAME_DIGITS = 32
 KEPT_NAME = re.compile(rf"[0-9a-f]{{{_NAME_DIGITS}}}\.\w+")
+# A `#` follows the name of an archive, or comes before the number of a page.
+_DOUBTFUL_PATH = re.compile(rf"(.*[/#])?{DOUBTFUL_FOLDER}/{KEPT_NAME.pattern}(#\d+)?", re.DOTALL)
 
 
 def kept_name(data: bytes) -> str:
@@ -19,9 +21,8 @@ def kept_name(data: bytes) -> str:
 
 def without_doubtful(items: list[Item], source: str) -> list[Item]:
     """The doubtful images are mostly of known classes, so the whole folder gives only the others as unknowns."""
-    paths = (PurePath(item.path) for item in items)
-    are_doubtful = [path.parent.name == DOUBTFUL_FOLDER and bool(KEPT_NAME.fullmatch(path.name)) for path in paths]
-    if all(are_doubtful) and DOUBTFUL_FOLDER in PurePath(source).parts:
+    are_doubtful = [bool(_DOUBTFUL_PATH.fullmatch(PurePath(item.path).as_posix())) for item in items]
+    if all(are_doubtful) and DOUBTFUL_FOLDER in PurePath(source).parts[-2:]:  # The user named that very folder.
         return items
     if any(are_doubtful):
         log.info("Leaving out the %d images in %s/, which were not unknown.", sum(are_doubtful), DOUBTFUL_FOLDER)

@@ -26,7 +26,7 @@ from rlle.server.keeping import Keeper
 from rlle.server.monitoring import Metrics, reason_of
 from rlle.server.reloading import Models
 from rlle.server.schema import MODEL_ID_HEADER, SCORE_REQUEST, SCORE_RESPONSES
-from rlle.server.served import ServedModel
+from rlle.server.served import Result, ServedModel
 from rlle.server.uploads import read_images, with_all_pages
 from rlle.settings import model_path
 from rlle.settings.serving import ServeSettings
@@ -123,7 +123,8 @@ class _Service:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def _rows(self, request: Request, ticket: Ticket) -> Response:
-        explain = _wants_explanations(request)
+        explain = _is_on(request, "explain")
+        wants_pictures = _is_on(request, "picture")
         items = await read_images(request, self._settings, ticket)
         if any(item.data.startswith(TIFF_SIGNATURES) for item in items):
             items = await asyncio.to_thread(with_all_pages, items, self._settings.max_queue)
@@ -132,7 +133,11 @@ class _Service:
             try:
                 work = model.answer(items, self._decoders, explain=explain, on_done=ticket.free_places)
                 answers = await _unless_client_leaves(request, work)
-                response = _json([self._row(answer, explain=explain) for answer in answers])
+                rows = [self._row(answer, explain=explain) for answer in answers]
+                if wants_pictures:
+                    pictures = await _unless_client_leaves(request, model.pictures(items, self._decoders))
+                    rows = [row | {"picture": picture} for row, picture in zip(rows, pictures, strict=True)]
+                response = _json(rows)
             except HTTPException:
                 raise
             except Exception as error:
@@ -169,14 +174,14 @@ class _Service:
                 await asyncio.to_thread(return_freed_memory)
 
 
-def _wants_explanations(request: Request) -> bool:
-    word = request.query_params.get("explain", "false")
+def _is_on(request: Request, switch: str) -> bool:
+    word = request.query_params.get(switch, "false")
     if word.lower() not in _SWITCHES:
-        raise HTTPException(400, f"explain can't be {word!r:.80}. Use true or false.")
+        raise HTTPException(400, f"{switch} can't be {word!r:.80}. Use true or false.")
     return _SWITCHES[word.lower()]
 
 
-async def _unless_client_leaves(request: Request, work: Coroutine[None, None, list[Answer]]) -> list[Answer]:
+async def _unless_client_leaves(request: Request, work: Coroutine[None, None, Result]) -> Result:
     """A client that gives up and sends again must not leave its first request in the queue."""
     answering = asyncio.create_task(work)
     leaving = asyncio.ensure_future(request.receive())  # After the body, no other message can come.

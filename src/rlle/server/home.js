@@ -3,6 +3,10 @@
 const REASONS = JSON.parse(document.getElementById("reasons").textContent);
 const AT_ONCE = 4;
 const RETRIES = 10;
+// The server itself allows an upload 60 seconds.
+const SCORE_SECONDS = 90;
+const INFO_SECONDS = 10;
+const POLL_SECONDS = 3;
 const SHOWN_CLASSES = 8;
 // Beside the largest part of the novelty, a part is a reason from this share of the calibration images on.
 const UNUSUAL = 0.9;
@@ -15,6 +19,8 @@ const cards = document.getElementById("cards");
 const waiting = [];
 let running = 0;
 let info = null;
+let infoRequests = 0;
+const classCounts = new Map(); // By the models' ids.
 
 function listed(names) {
   const rest = names.length - SHOWN_CLASSES;
@@ -31,25 +37,50 @@ function capitalised(text) {
 
 function showNotice(text) {
   const notice = document.getElementById("notice");
-  notice.textContent = text;
+  if (notice.textContent !== text) notice.textContent = text; // A screen reader would say it again.
   notice.hidden = !text;
 }
 
-async function loadInfo() {
-  try {
-    const answer = await fetch(BASE + "info");
-    if (!answer.ok) throw new Error(answer.statusText);
-    info = await answer.json();
-  } catch {
-    showNotice("The server does not answer.");
-    return;
-  }
+function storageOf(keep) {
+  if (!keep) return "The server saves no images.";
+  const count = (folder) => `${folder.images} of at most ${folder.limit}`;
+  const unknown = keep.error ? "It can't save unknown images now" : "It saves unknown images";
+  const isFull = keep.doubtful.images >= keep.doubtful.limit;
+  const doubtful = isFull ? "It saves no more nearly unknown ones" : "It saves nearly unknown ones, which may be ok";
+  return `The server keeps images for review. ${unknown} (${count(keep)}). ${doubtful} (${count(keep.doubtful)}).`;
+}
+
+function showAuthor(card) {
+  const author = card.querySelector(".author");
+  const isEarlier = info !== null && card.dataset.model !== info.id;
+  author.textContent = `Model ${card.dataset.model}${isEarlier ? ", which no longer answers" : ""}`;
+  author.classList.toggle("earlier", isEarlier);
+}
+
+function showInfo() {
   document.getElementById("model").textContent = `Model ${info.id} knows ${listed(info.classes)}.`;
-  document.getElementById("storage").textContent = info.keep
-    ? "The server saves the images that are unknown, for review."
-    : "The server saves no images.";
+  document.getElementById("storage").textContent = storageOf(info.keep);
   const error = info.reload?.error;
-  showNotice(error ? `The earlier model still answers, because the new file can't be used. ${error}` : "");
+  const refusal = error && `The earlier model still answers, because the new file can't be used. ${error}`;
+  showNotice([refusal, info.keep?.error].filter(Boolean).join("\n"));
+  cards.querySelectorAll("[data-model]").forEach(showAuthor);
+}
+
+async function loadInfo() {
+  const request = (infoRequests += 1);
+  const fresh = await fetch(BASE + "info", { cache: "no-store", signal: AbortSignal.timeout(1000 * INFO_SECONDS) })
+    .then((answer) => (answer.ok ? answer.json() : null))
+    .catch(() => null);
+  if (fresh) classCounts.set(fresh.id, fresh.classes.length);
+  if (request < infoRequests) return; // A later answer is on its way.
+  info = fresh ?? info;
+  if (fresh) showInfo();
+  else showNotice("The server does not answer.");
+}
+
+async function followInfo() {
+  if (!document.hidden || !info) await loadInfo();
+  setTimeout(followInfo, 1000 * POLL_SECONDS);
 }
 
 function meaningOf(row, hasOneClass) {
@@ -106,25 +137,56 @@ function showError(card, text) {
   showVerdict(card, "error", capitalised(text).replace(/\.?$/, "."));
 }
 
-function showRow(card, row) {
+function showPicture(card, picture) {
+  const image = card.querySelector("img");
+  image.onload = () => card.style.setProperty("--aspect", image.naturalWidth / image.naturalHeight);
+  image.src = picture;
+  image.hidden = false;
+}
+
+function showRow(card, row, model) {
+  card.dataset.model = model;
+  showAuthor(card);
   if (row.error) {
     showError(card, row.error);
     return;
   }
-  const hasOneClass = info?.classes.length === 1;
+  const hasOneClass = classCounts.get(model) === 1;
   showVerdict(card, row.verdict ?? "no verdict", meaningOf(row, hasOneClass));
   if (!hasOneClass && row.verdict !== "unknown") {
     card.querySelector(".label").textContent = `${row.label}, ${percent(row.confidence)} sure`;
   }
   card.querySelector("ul").append(...reasonsOf(row));
+  if (!row.picture) return;
+  showPicture(card, row.picture);
   if (row.explanation.heat) showHeat(card, row.explanation.heat);
 }
 
+// A TIFF has a row for each page.
+function showRows(card, file, rows, model) {
+  const pages = rows.map((row, page) => {
+    const pageCard = newCard(rows.length > 1 ? `${file.name}, page ${page + 1} of ${rows.length}` : file.name);
+    showRow(pageCard, row, model);
+    return pageCard;
+  });
+  card.replaceWith(...pages);
+}
+
 async function send(file) {
+  const signal = AbortSignal.timeout(1000 * SCORE_SECONDS);
   for (let attempt = 0; ; attempt += 1) {
-    const answer = await fetch(BASE + "score?explain=true", { method: "POST", body: file });
-    if (answer.status !== 503 || attempt === RETRIES) return answer;
+    const answer = await fetch(BASE + "score?explain=true&picture=true", { method: "POST", body: file, signal });
+    if (answer.status !== 503 || attempt === RETRIES) return [answer, await answer.text()];
     await new Promise((resume) => setTimeout(resume, 1000));
+  }
+}
+
+// A proxy's refusal is not JSON.
+function parsed(text) {
+  try {
+    return JSON.parse(text);
+  } catch {
+    return null;
   }
 }
 
@@ -133,21 +195,23 @@ async function score(card, file) {
     showError(card, `The file is over the server's limit of ${info.limits.max_body} MiB.`);
     return;
   }
-  let answer;
+  let answer, text;
   try {
-    answer = await send(file);
-  } catch {
-    showError(card, "It could not be sent. The server does not answer, or this is no file.");
+    [answer, text] = await send(file);
+  } catch (error) {
+    const isLate = ["TimeoutError", "AbortError"].includes(error.name);
+    if (isLate) showError(card, `The server did not answer within ${SCORE_SECONDS} seconds. Try again.`);
+    else showError(card, "It could not be sent. The server does not answer, or this is no file.");
     return;
   }
-  // A proxy's refusal is not JSON.
-  const content = await answer.json().catch(() => null);
-  if (!answer.ok || !content) {
+  const content = parsed(text);
+  if (!answer.ok || !Array.isArray(content)) {
     showError(card, content?.detail ?? `The server answered with status ${answer.status}.`);
     return;
   }
-  if (answer.headers.get("X-Model-Id") !== info?.id) await loadInfo();
-  showRow(card, content[0]);
+  const model = answer.headers.get("X-Model-Id") ?? info?.id;
+  if (model !== info?.id) await loadInfo();
+  showRows(card, file, content, model);
 }
 
 function showSummary() {
@@ -167,24 +231,20 @@ function sendWaiting() {
     running += 1;
     score(...waiting.shift()).finally(() => {
       running -= 1;
+      if (!running && !waiting.length) loadInfo();
       sendWaiting();
     });
   }
 }
 
-function newCard(file) {
+function newCard(name) {
   const card = document.getElementById("card").content.firstElementChild.cloneNode(true);
-  card.querySelector(".name").textContent = file.name;
-  const image = card.querySelector("img");
-  image.onload = () => card.style.setProperty("--aspect", image.naturalWidth / image.naturalHeight);
-  image.onerror = () => card.classList.add("no-preview");
-  image.loading = "lazy";
-  image.src = URL.createObjectURL(file);
+  card.querySelector(".name").textContent = name;
   return card;
 }
 
 function add(files) {
-  const added = [...files].map((file) => [newCard(file), file]);
+  const added = [...files].map((file) => [newCard(file.name), file]);
   cards.prepend(...added.map(([card]) => card));
   waiting.push(...added);
   sendWaiting();
@@ -195,7 +255,6 @@ document.getElementById("files").addEventListener("change", (event) => {
   event.target.value = ""; // So that the same file can be chosen again.
 });
 document.getElementById("clear").addEventListener("click", () => {
-  for (const image of cards.querySelectorAll("img")) URL.revokeObjectURL(image.src);
   cards.replaceChildren();
   waiting.length = 0;
   showSummary();
@@ -212,4 +271,4 @@ document.addEventListener("drop", (event) => {
   add(event.dataTransfer.files);
 });
 for (const link of document.querySelectorAll("nav a")) link.href = BASE + link.getAttribute("href");
-loadInfo();
+followInfo();

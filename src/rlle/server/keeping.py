@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ from rlle.server.monitoring import Metrics
 
 # An image was nearly unknown if it would be at this many times the false-alarm rate.
 _DOUBTFUL_RATE = 5
+# But however high that rate is, no more of the familiar images than this are doubtful.
+_MOST_DOUBTFUL = 0.2
 _KEPT_FOR_EACH_DOUBTFUL = 5
 
 
@@ -32,16 +34,18 @@ class Keeper:
             raise InputError(f"Can't keep images in {folder}: {reason}. Choose another --keep.") from error
         self._unknown = _Folder(folder, limit, warns_when_full=True)
         self._doubtful = _Folder(folder / DOUBTFUL_FOLDER, math.ceil(limit / _KEPT_FOR_EACH_DOUBTFUL))
-        self._highest_p_value = _DOUBTFUL_RATE * false_alarm
+        self._highest_p_value = min(_DOUBTFUL_RATE * false_alarm, false_alarm + _MOST_DOUBTFUL)
         self._metrics = metrics
 
     def wants(self, row: Score) -> bool:
         return row.p_value is not None and row.p_value <= self._highest_p_value
 
-    def keep(self, answered: Iterable[tuple[bytes, Score]]) -> None:
+    def keep(self, answered: Sequence[tuple[bytes, Score]]) -> None:
         """Save the files whose rows it `wants`. A failure is logged and counted, and never raised."""
-        for data, row in answered:
-            if row.verdict == "unknown":
+        unknown = {data for data, row in answered if row.verdict == "unknown"}
+        # The pages of a TIFF share one file, which goes where its strangest page belongs.
+        for data in dict.fromkeys(data for data, _ in answered):
+            if data in unknown:
                 self._metrics.kept.labels(self._unknown.keep(data)).inc()
             else:
                 self._doubtful.keep(data)
@@ -59,6 +63,9 @@ class _Folder:
         self._folder = folder
         self._limit = limit
         self._warns_when_full = warns_when_full
+        self._full = (
+            f"{folder.name} holds the {limit:,} images of --keep-limit. No more are kept until some are moved out."
+        )
         self._lock = threading.Lock()
         self._count = 0
         self._counted_at: int | None = None
@@ -80,7 +87,9 @@ class _Folder:
                 self._recount()
             except OSError:  # It is made again for the next image.
                 self._count = 0
-            return {"folder": self._folder.name, "images": self._count, "limit": self._limit, "error": self._error}
+            failure = None if self._error == self._full else self._error
+            error = self._full if self._count >= self._limit else failure
+            return {"folder": self._folder.name, "images": self._count, "limit": self._limit, "error": error}
 
     def _save(self, path: Path, data: bytes) -> str:
         if path.exists():
@@ -89,10 +98,7 @@ class _Folder:
         self._recount()
         if self._count >= self._limit:
             if self._warns_when_full:
-                self._complain(
-                    f"{self._folder.name} holds the {self._limit:,} images of --keep-limit. "
-                    "No more are kept until some are moved out."
-                )
+                self._complain(self._full)
             return "full"
         with atomic_write(path) as file:
             file.write(data)

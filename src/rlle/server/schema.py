@@ -35,6 +35,7 @@ class Refusal(BaseModel):
 _FIELDS: dict[str, Any] = get_type_hints(Score, localns={"Verdict": Verdict})
 _FIELDS["top_k"] = (list[RankedClass] | None, None)
 _FIELDS["explanation"] = (Explanation | None, None)
+_FIELDS["picture"] = (str | None, None)
 _Row: Any = create_model("Row", __doc__=Score.__doc__, **_FIELDS)
 _IMAGE = {"type": "string", "format": "binary"}
 _FORM = {"type": "object", "properties": {"files": {"type": "array", "items": _IMAGE}}, "required": ["files"]}
@@ -45,16 +46,17 @@ _REFUSALS = {
     500: "The model failed.",
     503: "The queue is full, or there is no room for more uploads. Try again after `Retry-After` seconds.",
 }
-_EXPLAIN = {
-    "name": "explain",
-    "in": "query",
-    "description": "Add an `explanation` to each row.",
-    "schema": {"type": "boolean", "default": False},
+_SWITCHES = {
+    "explain": "Add an `explanation` to each row.",
+    "picture": "Add to each row the `picture` that the model decoded, as a small JPEG in a data URI.",
 }
 _HEADERS = {MODEL_ID_HEADER: {"description": "The `id` of the model that answered.", "schema": {"type": "string"}}}
 
 SCORE_REQUEST = {
-    "parameters": [_EXPLAIN],
+    "parameters": [
+        {"name": name, "in": "query", "description": text, "schema": {"type": "boolean", "default": False}}
+        for name, text in _SWITCHES.items()
+    ],
     "requestBody": {
         "required": True,
         "content": {"multipart/form-data": {"schema": _FORM}, "application/octet-stream": {"schema": _IMAGE}},

@@ -7,11 +7,15 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
 
+from PIL import Image
+
 from rlle.checkpoints.names import without_paths
 from rlle.data.items import BytesItem
+from rlle.data.loading.batches import LoadedItem
 from rlle.inference.rows import Score
 from rlle.inference.scorer import Scorer
 from rlle.reports.documents import describe_environment, describe_model, describe_targets
+from rlle.reports.page.rendering import data_uri, thumbnail
 from rlle.server.batching import Answer, Batcher
 from rlle.server.decoders import Decoders
 from rlle.server.monitoring import DriftWindow, Health, Metrics
@@ -23,6 +27,7 @@ Result = TypeVar("Result")
 _LIMITS = {"max_body", "max_queue", "max_pixels", "drift_window"}
 # A request's next images are decoded while the model works on the ones before, but no further ahead.
 _GROUPS_AHEAD = 2
+_PICTURE_SIDE = 320
 
 
 class ServedModel:
@@ -85,9 +90,31 @@ class ServedModel:
             self.batcher.drop(owner)
         return answers
 
+    async def pictures(self, items: Sequence[BytesItem], decoders: Decoders) -> list[str | None]:
+        """Return each whole picture as this model decodes it. A browser can't show a TIFF, and shows 12 bits black."""
+        owner = object()
+        box = (_PICTURE_SIDE, _PICTURE_SIDE)
+        whole = {"size": box, "resize": box, "framing": "squash", "interpolation": "bilinear"}
+        preprocessing = self.scorer.checkpoint.classifier.preprocessing.model_copy(update=whole)
+        pictures = []
+        try:
+            for item in items:
+                (loaded,) = await _results([decoders.submit(owner, item, preprocessing)])
+                pictures.append(await asyncio.to_thread(_in_its_own_shape, loaded))
+        finally:
+            decoders.drop(owner)
+        return pictures
+
     def _record(self, batch: list[Score]) -> None:
         self._metrics.add(batch)
         self._window.add(batch)
+
+
+def _in_its_own_shape(squashed: LoadedItem) -> str | None:
+    if isinstance(squashed.outcome, str):
+        return None
+    width, height = (max(1, round(_PICTURE_SIDE * side / max(squashed.outcome))) for side in squashed.outcome)
+    return data_uri(thumbnail(Image.fromarray(squashed.pixels).resize((width, height)), _PICTURE_SIDE), "jpeg")
 
 
 async def _results(futures: Iterable[Future[Result]]) -> list[Result]:

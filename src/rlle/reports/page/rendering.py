@@ -20,7 +20,7 @@ def render(path: Path, template: str, /, **values: object) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"percent": _percent, "data_uri": _data_uri, "text": printable, "sha256": _sha256}
+    environment.filters |= {"percent": _percent, "data_uri": data_uri, "text": printable, "sha256": _sha256}
     write_output(path, environment.get_template(template).render(**values).encode(errors="backslashreplace"))
 
 
@@ -36,7 +36,7 @@ def _percent(share: float | None) -> str:
     return "\N{EN DASH}" if share is None else f"{share:.1%}"
 
 
-def _data_uri(content: bytes, kind: str) -> str:
+def data_uri(content: bytes, kind: str) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from helpers import ok
 from PIL import Image
-
 from rlle.data.framing import note_cropping
+
 from rlle.data.images.preprocessing import Preprocessing
 from rlle.data.items import ArrayItem
 

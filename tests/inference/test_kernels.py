@@ -4,12 +4,12 @@ import pytest
 import timm
 import torch
 import torchvision
+from rlle.inference.cpu.winograd import Winograd
 from torch import nn
 
 from rlle.inference.cpu import attention, packing
 from rlle.inference.cpu.folding import for_inference
 from rlle.inference.cpu.packing import Packed, can_pack
-from rlle.inference.cpu.winograd import Winograd
 from rlle.models.backbones.timm_family import PooledTransformer
 from rlle.runtime.device import choose_compute
 from rlle.settings import RuntimeSettings

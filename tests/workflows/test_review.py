@@ -1,5 +1,7 @@
 """`review`: which images it picks, and what their cards say."""
 
+import json
+import re
 import shlex
 import shutil
 from pathlib import Path
@@ -8,10 +10,12 @@ import numpy as np
 import pytest
 import torch
 from bs4 import BeautifulSoup
-from helpers import COLOURS, ok, picture, run, strange_picture, write_classes
+from helpers import COLOURS, ok, picture, run, strange_picture, table_of, write_classes
 from PIL import Image, ImageEnhance
 
 import rlle
+from rlle.checkpoints.storage import load_checkpoint
+from rlle.checkpoints.table import Role
 from rlle.data.items import FileItem
 from rlle.errors import UnreadableImageError
 
@@ -24,24 +28,113 @@ def cards_of(path="review.html"):
     return page_of(path).find_all("article")
 
 
-def test_it_shows_the_most_novel_without_copies_or_what_the_model_knows(task, model):
+def whys():
+    return [card.select_one(".why")["data-why"] for card in cards_of()]
+
+
+def doubted(rows):
+    """Without the strays, of which even clean data may have a few."""
+    return [row for row, why in zip(rows, whys(), strict=True) if why == "doubted"]
+
+
+def tally():
+    """The number of images, and the counts that account for them."""
+    total, _, parts = page_of().select_one("#tally").text.partition(".")[0].partition(": ")
+    counts = {words: int(count) for count, words in (part.split(" ", 1) for part in parts.split(", "))}
+    assert sum(counts.values()) == int(total.split()[0])
+    return counts
+
+
+def write_marks(labels):
+    """Write labels.csv as the page would, for the labels of some cards by their positions."""
+    state = json.loads(page_of().select_one("#state").text)
+    lines = [f'"{state["paths"][at]}",{label},{state["digests"][at]}' for at, label in labels.items()]
+    Path("labels.csv").write_text("\n".join([state["header"], *lines]))
+    return "labels.csv"
+
+
+def test_it_picks_on_both_sides_of_the_threshold_and_a_few_of_the_strangest(task, model):
     shutil.copytree(task.strange, shutil.copytree(task.test, Path("pool")) / "strange")
-    ranked = sorted(rlle.score("pool", model=model), key=lambda row: -row.novelty)
-    Image.open(ranked[0].path).save("pool/z-again.jpg", quality=98, subsampling=0)
+    ranked = sorted(rlle.score("pool", model=model), key=lambda row: row.novelty)
+    passed = [row.path for row in ranked if row.verdict != "unknown"]
+    rejected = [row.path for row in ranked if row.verdict == "unknown"]
+    rows = rlle.review("pool", model=model, n=10)
+    sides = {why: [row.path for row, own in zip(rows, whys(), strict=True) if own == why] for why in whys()}
+    assert sides == {"passed": passed[::-1][:5], "rejected": rejected[:4], "strangest": rejected[-1:]}
+
+
+def test_the_page_accounts_for_every_file(task, model):
+    shutil.copytree(task.strange, shutil.copytree(task.test, Path("pool")) / "strange")
+    strangest = max(rlle.score("pool", model=model), key=lambda row: row.novelty)
+    Image.open(strangest.path).save("pool/again.jpg", quality=98, subsampling=0)
+    shutil.copy(strangest.path, "pool/copy.png")
     shutil.copy(task.train / "red/000.png", "pool/trained.png")
     Path("pool/broken.png").touch()
-    result = run("review", "pool", "-n", 8, "--model", model, expect=3)
-    paths = [row["path"].replace("pool/z-again.jpg", ranked[0].path) for row in result.rows]
-    assert paths == [row.path for row in ranked[:8]] and "1 images that the model has already" in result.err
-    assert result.rows[3]["novelty"] == pytest.approx(ranked[3].novelty, rel=1e-3)
+    rows = run("review", "pool", "-n", 8, "--model", model, expect=3).rows
+    counts = tally()
+    assert sum(counts.values()) == 60
+    assert (counts["with a card"], counts["that the model has an answer for"], counts["unreadable"]) == (8, 1, 1)
+    shots = [entry.text for entry in cards_of()[2].select(".shots li")]
+    assert {rows[2]["path"], *shots} == {strangest.path, "pool/again.jpg", "pool/copy.png"}
     cards = cards_of()
     assert len(cards) == 8 and all(
         len(card.select(".neighbours img")) == 4 and card.select(".heat img") for card in cards
     )
     assert all(image["src"].startswith("data:") for card in cards for image in card.find_all("img"))
-    assert f"more unusual than {int(100 * (1 - ranked[0].p_value))}% of" in cards[0].text
+    assert f"more unusual than {int(100 * (1 - strangest.p_value))}% of" in cards[2].text
+    (enough,) = re.findall(r"-n (\d+)", page_of().select_one("#tally").text)
+    rlle.review("pool", model=model, n=int(enough))
+    assert "not shown" not in tally()
     assert not page_of().select("#lacking")
     assert ok("review", task.test, "--model", model, "-n", 1, terminal=True).out == ""
+
+
+def test_no_image_that_the_model_has_a_label_for_comes_back(task, model):
+    shutil.copy(model, "rlle.safetensors")
+    ok("calibrate", "--data", task.test)
+    write_classes(Path("inbox"), {"grey": 20}, 7)
+    ok("teach", "inbox")
+    assert {row.role for row in table_of() if row.label == "grey"} >= {Role.HELD_OUT}
+    shutil.copytree(task.test, "inbox/calibration")
+    new = shutil.copy(task.strange / "000.png", "inbox")
+    assert [row.path for row in rlle.review("inbox")] == [new]
+    ok("teach", write_marks({0: "unknown"}))
+    assert "already has every image" in run("review", "inbox").error
+
+
+def test_the_row_of_a_replaced_file_is_left_out_by_name(task, model):
+    shutil.copy(model, "rlle.safetensors")
+    rows = rlle.review(shutil.copytree(task.strange, "inbox"), n=3)
+    shutil.copy(task.test / "red/000.png", rows[1].path)
+    result = ok("teach", write_marks(dict.fromkeys(range(3), "unknown")))
+    assert result.json["taught"]["unknown"] == 2
+    assert f"have changed since: {Path(rows[1].path).resolve()}." in result.err
+
+
+def test_a_marked_page_of_a_tiff_is_taught_alone_and_is_named_once_replaced(task, model):
+    def write_scan(files):
+        first, *others = map(Image.open, files)
+        first.save("scan.tif", save_all=True, append_images=others)
+
+    files = sorted(task.strange.iterdir())
+    write_scan(files[:3])
+    paths = [row.path for row in rlle.review("scan.tif", model=model)]
+    for path in ("scan.tif#2", "scan.tif"):
+        result = ok("teach", write_marks({paths.index(path): "unknown"}), "--model", model, "-o", "next")
+        assert (result.json["taught"]["unknown"], "changed since" in result.err) == (1, False)
+    write_scan(files[3:6])
+    assert (
+        f"changed since: {Path('scan.tif').resolve()}." in run("teach", "labels.csv", "--model", model, "-o", "n").err
+    )
+
+
+def test_a_table_of_nothing_but_stand_ins_is_taught(task, model):
+    Path("inbox").mkdir()
+    shutil.copy(task.strange / "000.png", "inbox/a.png\nb.png")
+    shutil.copy(task.strange / "001.png", "inbox/a.png_b.png")
+    at = [row.path for row in rlle.review("inbox", model=model)].index("inbox/a.png\nb.png")
+    rlle.teach(write_marks({at: "unknown"}), model=model, output="next")
+    assert [row.path for row in rlle.review("inbox", model="next")] == ["inbox/a.png_b.png"]
 
 
 def test_the_neighbours_are_the_nearest_training_images(task, model):
@@ -63,14 +156,13 @@ def test_only_swapped_labels_are_shown_and_teach_corrects_them(task):
     }
     ok(*task.without_data, "--data", "d", "--head-steps", 20)
     for source in (["d"], []):
-        rows = ok("review", *source, "--labels").rows
+        rows = doubted(ok("review", *source, "--labels").rows)
         assert {row["path"] for row in rows} == swapped
         assert all((row["label"], row["given_label"]) == ("red", Path(row["path"]).parent.name) for row in rows)
     assert "Labelled" in cards_of()[0].h2.text
     Path("labels.csv").write_text("".join(f"{path},red\n" for path in swapped))
     assert rlle.teach("labels.csv")["taught"]["corrected"] == 6
-    assert rlle.review(labels=True) == []
-    assert "No label looks wrong" in page_of().text
+    assert doubted(rlle.review(labels=True)) == []
     assert "no labels to check" in run("review", task.strange, "--labels").error
 
 
@@ -79,22 +171,50 @@ def test_an_image_in_two_class_folders_gets_one_card_whose_mark_settles_both(tas
     shutil.copy("d/red/000.png", "d/blue/twice.png")
     shutil.copy("d/red/000.png", "d/green/thrice.png")
     ok(*task.without_data, "--data", "d", "--head-steps", 20)
-    (row,) = rlle.review("d", labels=True)
-    (card,) = cards_of()
+    (row,) = doubted(rlle.review("d", labels=True))
+    (card,) = doubted(cards_of())
+    assert tally()["that a card stands for"] == 2
     assert "Labelled blue and green and red;" in " ".join(card.h2.text.split())
     assert [button.text for button in card.select("[data-keep]")] == ["Keep blue", "Keep green", "Keep red"]
     Path("labels.csv").write_text(f"path,label\n{row.path},red\n")
     rlle.teach("labels.csv")
-    assert rlle.review(labels=True) == []
+    assert doubted(rlle.review(labels=True)) == []
 
 
-def test_labels_of_one_class_cannot_be_checked(task, model, monkeypatch):
-    monkeypatch.setattr(
-        "rlle.workflows.review.training_images", lambda _model, _places, extractor, **_: extractor.extract([], None)
-    )
-    write_classes(Path("d"), {"red": 3}, 5)
-    Path("d.csv").write_text("path,label\n" + "".join(f"{file},red\n" for file in Path("d/red").iterdir()))
-    assert "only one class, red" in run("review", "d.csv", "--labels", "--model", model).error
+def test_a_label_that_was_kept_stays_checked(task):
+    shutil.copytree(task.train, "d")
+    for number in range(3):
+        shutil.move(f"d/red/00{number}.png", f"d/blue/was-red{number}.png")
+    ok(*task.without_data, "--data", "d", "--head-steps", 20)
+    rlle.review(labels=True, n=2)
+    assert tally()["not shown"] >= 1
+    rows = rlle.review(labels=True)
+    ok("teach", write_marks({at: row.given_label for at, row in enumerate(rows)}))
+    for source in (["d"], []):
+        assert rlle.review(*source, labels=True) == []
+        assert tally()["that the model has an answer for"] == len(rows)
+    assert "No label looks wrong" in page_of().text
+
+
+def test_one_class_shows_its_strays_and_then_its_strangest_images(task):
+    shutil.copytree(task.train / "blue", "good")
+    Image.new("RGB", (48, 40)).save("good/black.png")
+    strays = ok("finetune", *task.backbone, "--data", "good", "--novelty", "local").json["strays"]
+    assert "good/black.png" in strays
+    rows = rlle.review(labels=True, n=len(strays) + 3)
+    assert whys() == ["stray"] * len(strays) + ["unusual"] * 3
+    assert {row.path for row in rows[: len(strays)]} == set(strays)
+    assert "strangest images" in page_of().h1.text
+    model = load_checkpoint(Path("rlle.safetensors"))
+    strangest = model.stored_table.calibration_digests[int(model.calibration.scores["novelty"].argmax())]
+    assert FileItem(rows[len(strays)].path, None).digest() == strangest
+    assert rlle.review("good", n=len(rows)) == rows
+    assert sum(tally().values()) == 61
+
+    rlle.review(task.strange, n=1)
+    ok("teach", write_marks({0: "unknown"}))
+    taught = json.loads(page_of().select_one("#state").text)["paths"][0]
+    assert "already has every image" in run("review", taught).error
 
 
 def test_the_command_on_the_page_teaches_the_model_that_was_reviewed_from_any_folder(task, model, monkeypatch):
@@ -150,7 +270,7 @@ def test_six_exposures_of_a_part_get_one_card_whatever_their_names(model):
     assert sorted(map(int, parts)) == list(range(12))
 
 
-def test_without_the_training_images_the_page_says_what_it_lacks(task):
+def test_without_the_training_images_the_page_says_what_it_lacks(task, empty_cache):
     ok(*task.without_data, "--data", shutil.copytree(task.test, "d"), "--head-steps", 5)
     Path("d").rename("moved")
     ok("review", task.strange, "-n", 2)
@@ -171,9 +291,10 @@ def test_labels_are_checked_although_no_image_can_be_opened(task, monkeypatch):
         raise UnreadableImageError("No such file or directory")
 
     monkeypatch.setattr(FileItem, "open", gone)
-    assert [row.path for row in rlle.review(labels=True)] == [wrong]
-    assert [caption.text for caption in page_of().select(".neighbours figcaption")] == ["red"] * 4
-    assert len(page_of().select(".gone")) == 5
+    assert [row.path for row in doubted(rlle.review(labels=True))] == [wrong]
+    (card,) = doubted(cards_of())
+    assert [caption.text for caption in card.select(".neighbours figcaption")] == ["red"] * 4
+    assert len(card.select(".gone")) == 5
     assert "--train" in page_of().select_one("#lacking").text
 
 

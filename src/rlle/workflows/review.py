@@ -12,7 +12,7 @@ from rlle.finetuning.recall import training_images, training_record
 from rlle.inference.rows import Score
 from rlle.inference.scorer import Scorer
 from rlle.reports.page.choosing import choose_labelled, choose_new
-from rlle.reports.page.picks import Review
+from rlle.reports.page.picks import Learner, Review
 from rlle.reports.page.review import write_review
 from rlle.runtime.events import log
 from rlle.runtime.files import check_outputs
@@ -54,18 +54,29 @@ def review(*sources: PathLike, **options: Unpack[ReviewOptions]) -> list[Score]:
         if record.backbone_saw_images and scorer.checkpoint.kind.tells_classes_apart:
             log.warning("This backbone has trained on its labels, which hides wrong ones. A frozen one finds more.")
         if not settings.labels:  # The source was the model's own.
+            pool = None
             training = training_images(scorer.checkpoint, places, scorer.extractor, with_unused=True)
-        choice = choose_labelled(pool if settings.labels else None, training, scorer, settings.n)
+        choice = choose_labelled(pool, training, scorer, settings.n)
     page = Review(
         picks=choice.picks,
         tally=choice.tally,
         classes=choice.classes,
         unknown=unknown_label([*choice.classes, *scorer.classes]),
         source=pool.name if pool else record.data,
-        model=scorer.path,
+        model=_learner(scorer),
         of_labels=of_labels,
     )
     write_review(Path(settings.output), page, choice.comparisons)
     remember((pick.digest, pick.row.path) for pick in choice.picks)
     failures = [Score(path=path, error=error) for path, error in scorer.extractor.reader.unreadable]
     return [pick.row for pick in choice.picks] + failures
+
+
+def _learner(scorer: Scorer) -> Learner:
+    model = scorer.checkpoint
+    return Learner(
+        path=scorer.path,
+        lineage=[model.id, *(step.parent for step in model.history if step.parent)],
+        lessons={row.digest: row.label for row in model.table or () if row.is_a_lesson},
+        learns_classes=model.kind.learns_labels,
+    )

@@ -6,8 +6,8 @@ import io
 import random
 import re
 import shutil
-from dataclasses import replace
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -15,81 +15,31 @@ from browser import NARROW, SHORT, WIDE, every_size
 from bs4 import BeautifulSoup
 from helpers import ok, write_classes
 from PIL import Image
+from review_helpers import (
+    ADD,
+    CLASSES,
+    MANY_CLASSES,
+    button,
+    card,
+    click,
+    current,
+    keys_of_new_classes,
+    marks,
+    saved,
+    settle,
+    write_page,
+)
 from selenium.webdriver import Keys
 from selenium.webdriver.common.actions.action_builder import ActionBuilder
 from selenium.webdriver.common.actions.pointer_input import PointerInput
 
 import rlle
-from rlle.data.items import FileItem, digest_of
-from rlle.inference.comparison import Comparison, HeatMap, Neighbour
+from rlle.data.items import digest_of
+from rlle.data.marks import written_hash
 from rlle.inference.explanation import REASONS, Part
-from rlle.inference.rows import Score
-from rlle.reports.page.review import Pick, Review, write_review
+from rlle.reports.page.picks import Why
 
-CLASSES = ["field", "forest", "riverlake"]
-MANY_CLASSES = [*(f"class {number}" for number in range(20)), "riverlake"]
 AWKWARD = ["=1+1", 'say "hi", <b>', "</script><img src=x onerror=alert(1)>".replace("/", "\N{DIVISION SLASH}"), "猫"]
-
-
-def write_page(count=30, classes=CLASSES, **changes):
-    """Write review.html for made-up images, without a model. `changes` are fields of every pick."""
-    picks, comparisons = [], []
-    for number in range(count):
-        row = Score(path=f"inbox/{number}.png", label=classes[0], confidence=0.8, p_value=0.03, verdict="unknown")
-        pick = Pick(row=row, digest=digest_of(row.path), ranking=range(len(classes)))
-        picks.append(replace(pick, **changes))
-        picture = Image.new("RGB", (64, 64), (8 * number % 256, 120, 90))
-        neighbours = [Neighbour(FileItem("train.png", classes[0]), picture.resize((20, 20)))] * 4
-        comparisons.append(Comparison(picture, HeatMap(picture, np.eye(4, dtype=np.float32)), neighbours))
-    labels = "given_labels" in changes
-    review = Review(picks=picks, classes=classes, unknown="unknown", source="inbox", model=Path("m"), of_labels=labels)
-    write_review(Path("review.html"), review, comparisons)
-    return "review.html"
-
-
-def card(page, number, selector=""):
-    return page.find(f"article:nth-of-type({number}) {selector}")
-
-
-def button(page, number, text):
-    find = "return [...arguments[0].querySelectorAll('button')].find((b) => b.lastChild.textContent === arguments[1])"
-    return page.js(find, card(page, number), text)
-
-
-def click(page, element):
-    """Scroll to an element as a user would, clear of the header, and click it."""
-    if not page.in_view(element):
-        page.js("arguments[0].scrollIntoView({ block: 'center' })", element)
-        settle(page)
-    element.click()
-
-
-def settle(page):
-    """Wait until the page has heard of any scrolling."""
-    page.driver.execute_async_script("requestAnimationFrame(() => requestAnimationFrame(arguments[0]))")
-
-
-def marks(page):
-    """What the cards say that they are marked as, by their numbers."""
-    return {number: text for number, text in enumerate(page.texts(".mark bdi"), 1) if text}
-
-
-def current(page):
-    return page.js("return [...document.querySelectorAll('article')].findIndex((a) => a.matches('.current')) + 1")
-
-
-def saved(page, start=None):
-    """The marks in the file that the page saves, by the cards' numbers."""
-    file = page.download(start or page.find("#save").click)
-    rows = list(csv.DictReader(io.StringIO(file.read_text(encoding="utf-8-sig"))))
-    labels = {int(Path(row["path"]).stem) + 1: row["label"] for row in rows}
-    assert len(labels) == len(rows)
-    return labels
-
-
-def keys_of_new_classes(page):
-    """Each as its key and its name, such as `4moor`."""
-    return page.js("return [...document.querySelector('.added').children].map((button) => button.textContent)")
 
 
 @every_size
@@ -173,30 +123,30 @@ def test_a_held_key_acts_once(page):
     page.open(write_page())
     hold("u")
     hold("n")
-    page.press("nut", Keys.ENTER)
+    page.press("nut", ADD)
     assert marks(page) == {1: "unknown", 2: "nut"}
 
 
 def test_keys_work_with_caps_lock_and_in_another_alphabet(page):
     page.open(write_page())
-    page.press("UUZNMoor", Keys.ENTER)
+    page.press("UUZNMoor", ADD)
     event = "new KeyboardEvent('keydown', { key: '\\u0433', code: 'KeyU', bubbles: true })"
     page.js(f"document.body.dispatchEvent({event})")
     assert saved(page, lambda: page.press("S")) == {1: "unknown", 2: "Moor", 3: "unknown"}
 
 
-def test_a_typed_class_counts_without_enter(page):
+def test_the_whole_name_of_a_class_counts_without_enter(page):
     page.open(write_page())
-    page.press("nmoor")
+    page.press("nfield")
     assert page.find("#count").text == "1 of 30"
-    assert saved(page) == {1: "moor"}
+    assert saved(page) == {1: "field"}
     click(page, card(page, 2, "input"))
     page.press(" Forest")
     click(page, card(page, 3, "input"))
     page.press("UNKNOWN")
     page.reload()
-    page.press("nnever mind", Keys.ESCAPE)
-    assert saved(page) == marks(page) == {1: "moor", 2: "forest", 3: "unknown"}
+    page.press(Keys.ENTER, "nnever mind", Keys.ESCAPE)
+    assert saved(page) == marks(page) == {1: "field", 2: "forest", 3: "unknown"}
 
 
 @pytest.mark.parametrize("classes", [CLASSES, MANY_CLASSES], ids=["few", "many"])
@@ -211,14 +161,14 @@ def test_a_click_on_a_class_replaces_the_start_of_its_name(page, classes):
 
 def test_new_classes_keep_their_keys_and_an_unused_one_goes(page):
     page.open(write_page())
-    page.press(Keys.RIGHT, "nmoor", Keys.ENTER, Keys.LEFT * 2, "nbaech", Keys.ENTER, Keys.RIGHT, "ndune", Keys.ENTER)
-    page.press(Keys.LEFT * 3, "nbeach", Keys.ENTER)
+    page.press(Keys.RIGHT, "nmoor", ADD, Keys.LEFT * 2, "nbaech", ADD, Keys.RIGHT, "ndune", ADD)
+    page.press(Keys.LEFT * 3, "nbeach", ADD)
     page.reload()
     assert keys_of_new_classes(page) == ["4moor", "5beach", "6dune"]
     page.press(Keys.LEFT * 2, "x")
     page.reload()
     assert keys_of_new_classes(page) == ["5beach", "6dune"]
-    page.press("6", Keys.LEFT * 2, "nBeach", Keys.ENTER)
+    page.press("6", Keys.LEFT * 2, "nBeach", ADD)
     assert marks(page) == {1: "Beach", 2: "dune", 3: "dune"}
     page.press("zzz")
     assert keys_of_new_classes(page) == ["4moor", "5beach", "6dune"]
@@ -234,14 +184,18 @@ def test_a_doubted_label_can_be_kept(page):
 def test_the_page_shows_what_is_saved(page):
     page.open(write_page())
     assert not page.find("#save").is_enabled()
-    page.press("11nmoor", Keys.ENTER)
+    page.press("11nmoor", ADD)
     assert page.find("#saved").text == "3 not saved yet"
     file = page.download(page.find("#save").click)
     page.reload()
     assert page.find("#saved").text == "All saved"
     assert page.texts("#totals li") == ["field: 2", "moor (a new class): 1"]
     assert file.read_bytes() == b"\xef\xbb\xbf" + page.find("#file").get_property("textContent").encode()
-    assert file.read_bytes().splitlines(keepends=True)[1] == f'"{Path.cwd()}/inbox/0.png","field"\r\n'.encode()
+    assert file.read_text("utf-8-sig").startswith("path,label,rlle_hash\n")
+    hashed = written_hash(digest_of("inbox/0.png"))
+    assert (
+        file.read_bytes().splitlines(keepends=True)[1] == f'"{Path.cwd()}/inbox/0.png","field","{hashed}"\r\n'.encode()
+    )
     page.press(Keys.LEFT * 2, "2x")
     assert page.texts(".mark")[:3] == ["Marked as field (saved)", "Marked as forest (not saved yet)", "Not marked"]
     assert page.find("#saved").text == "2 not saved yet"
@@ -288,7 +242,7 @@ def test_the_buttons_are_in_view_large_and_legible(page, size, changes):
 
 def test_long_names_stay_within_a_phone(page):
     page.open(write_page(2, ["a_very_long_name_without_any_space_" * 3, "b"]), (320, 560))
-    page.press("n", "x" * 80, Keys.ENTER)
+    page.press("n", "x" * 80, ADD)
     assert page.cut_off() == []
 
 
@@ -312,11 +266,25 @@ def static_card(**changes):
 @pytest.mark.parametrize("name", REASONS)
 def test_each_reason_is_a_plain_sentence_that_appears_only_where_it_stands_out(name):
     share = "It is more unusual than 97% of the images that the model knows."
-    assert static_card(parts=[Part(name, 1.0, 0.5)]).select_one(".reasons p").text == share
+    assert static_card(parts=[Part(name, 1.0, 0.5)]).select_one(".signs").text == share
     shown = static_card(parts=[Part(name, 1.0, 0.95)])
-    assert re.fullmatch(rf"[A-Z][a-z ]+\. {share}", shown.select_one(".reasons p").text)
+    assert re.fullmatch(rf"[A-Z][a-z ]+\. {share}", shown.select_one(".signs").text)
     assert not re.search("head|novel|calibrat|epistemic", shown.text)
     assert shown.select_one(".heat figcaption").text == "Red marks what is unusual."
+
+
+def test_each_kind_of_pick_has_its_own_words():
+    sides, others = get_args(get_args(Why)[0]), get_args(get_args(Why)[1])
+    texts = {why: static_card(why=why).select_one(".why").text for why in (*sides, *others)}
+    assert len(set(texts.values())) == 6
+    assert "Keeping its label brings it back" in texts["stray"]
+
+
+def test_a_card_names_its_shots_as_text():
+    shots = ["inbox/<b>.png", "inbox/two\nlines.png"]
+    shown = static_card(shots=shots).select_one(".shots")
+    assert shown.summary.text == "It stands for 2 more shots"
+    assert [entry.text for entry in shown.select("li")] == ["inbox/<b>.png", "inbox/two\\nlines.png"]
 
 
 def test_a_model_of_one_class_makes_no_guess():
@@ -382,12 +350,14 @@ def test_after_any_sequence_of_actions_the_file_and_the_cards_hold_what_was_mean
         text = rng.choice(list(typed_as))
         click(page, card(page, number, "input"))
         page.press(text)
-        assert marks(page) == meant.marks | {number: typed_as[text]}
+        known = {*CLASSES, "unknown", *(label for other, label in meant.marks.items() if other != number)}
+        counts = typed_as[text] in known
+        assert marks(page) == meant.marks | ({number: typed_as[text]} if counts else {})
         ending = rng.choice(["enter", "escape", "own button", "other card", "save", "reload", "undo"])
-        if ending not in ("escape", "own button"):
+        if ending == "enter" or (counts and ending not in ("escape", "own button")):
             meant.mark(number, typed_as[text])
         {
-            "enter": lambda: page.press(Keys.ENTER),
+            "enter": lambda: page.press(ADD),
             "escape": lambda: page.press(Keys.ESCAPE),
             "own button": lambda: click_a_class(number),
             "other card": lambda: click_a_class(number % 12 + 1),
@@ -395,6 +365,10 @@ def test_after_any_sequence_of_actions_the_file_and_the_cards_hold_what_was_mean
             "reload": page.reload,
             "undo": undo,
         }[ending]()
+        field = card(page, number, "input")
+        if field.get_property("value"):  # Unfinished text waits in its field.
+            click(page, field)
+            page.press(Keys.ENTER if counts else Keys.ESCAPE)
 
     def undo():
         if page.find("#undo").is_enabled():
@@ -435,16 +409,17 @@ def test_awkward_names_stay_text_and_reach_the_model(page, task):
     page.open("review.html", NARROW)
     assert page.all("bdi > *, img[src=x]") == []
     assert page.texts("article:first-of-type [data-class] bdi") == classes
-    page.press("2un-new, u1", Keys.ENTER, "5", Keys.RIGHT, "3n</script>", Keys.ENTER, "u")
+    page.press("2un-new, u1", ADD, "5", Keys.RIGHT, "3n</script> new", ADD, "u")
     page.reload()
-    expected = [classes[1], "unknown", "-new, u1", "-new, u1", classes[2], "</script>", "unknown"]
+    expected = [classes[1], "unknown", "-new, u1", "-new, u1", classes[2], "</script> new", "unknown"]
     assert list(marks(page).values()) == expected
     assert page.cut_off() == []
     file = page.download(page.find("#save").click)
     labels = [row["label"] for row in csv.DictReader(io.StringIO(file.read_text(encoding="utf-8-sig")))]
     assert labels == [f"'{label}" if label[0] in "=-" else label for label in expected]
     report = rlle.teach(file)
-    assert report["taught"] == {"images": 5, "corrected": 0, "unknown": 2, "new_classes": ["-new, u1", "</script>"]}
+    expected = {"images": 5, "corrected": 0, "unknown": 2, "new_classes": ["-new, u1", "</script> new"]}
+    assert report["taught"].items() >= expected.items()
     assert not report["unreadable"]
 
 

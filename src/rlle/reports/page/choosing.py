@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -49,13 +49,15 @@ def choose_new(pool: Source, training: Features, scorer: Scorer, count: int) -> 
     checkpoint = scorer.checkpoint
     items = listed(pool, labelled=False)
     images = scorer.features(items, pool.name, "Images")
-    answered = {row.digest for row in checkpoint.table or () if row.label or row.learnt_by or row.is_a_lesson}
+    table = checkpoint.table or ImageTable()
+    answered = {row.digest for row in table if row.label or row.learnt_by or row.is_a_lesson}
     fresh = images.where([digest not in answered for digest in images.digests])
     if len(fresh) < len(images):
         log.info("Leaving out %d images that the model already has.", len(images) - len(fresh))
-    if not len(fresh) and checkpoint.kind.tells_classes_apart:
-        raise InputError(f"The model already has every image of {pool.name}. To check their labels, add --labels.")
     if not len(fresh):
+        lessons = {row.digest for row in table if row.is_a_lesson or row.role == Role.UNKNOWN}
+        if checkpoint.kind.tells_classes_apart or lessons.issuperset(images.digests):
+            raise InputError(f"The model already has every image of {pool.name}. To check their labels, add --labels.")
         return None
 
     new = fresh.without_repeats()
@@ -67,9 +69,7 @@ def choose_new(pool: Source, training: Features, scorer: Scorer, count: int) -> 
     features = checkpoint.classifier.heads.network_features(new.values)
     stands_for = representatives(worth, features, count, anchors, groups_of_shots(new, worth, count, scorer))
     shown = new.at(list(stands_for))
-    paths = defaultdict(list)
-    for digest, item in zip(fresh.digests, fresh.items, strict=True):
-        paths[digest].append(item.path)
+    paths = _paths_by_digest(fresh)
 
     sides = dict(order)
     explanations = scorer.explain(shown)
@@ -112,36 +112,55 @@ def choose_labelled(pool: Source | None, training: Features, scorer: Scorer, cou
     table = scorer.checkpoint.table or ImageTable()
     strays = {row.digest for row in table.having(Role.STRAY)}
     answered = {row.digest for row in table if row.is_a_lesson and {row.label} == labels.get(row.digest)}
-    picks: dict[bytes, Pick] = {}
-    shown = []
+    due: dict[bytes, _Suspect] = {}
     for suspect in sorted(suspects, key=lambda suspect: images.digests[suspect.row] not in strays):
-        item = images.items[suspect.row]
         digest = images.digests[suspect.row]
-        given = canonical(str(item.label))
-        guess = classes[int(suspect.log_probs.argmax())]
-        why = "stray" if digest in strays else suspect.why
-        # Of an image that is there under two labels, at least one copy disagrees with the guess.
-        if (
-            suspect.row >= len(checked)
-            or (why == "doubted" and guess == given)
-            or digest in picks
-            or digest in answered
-        ):
+        if suspect.row >= len(checked) or digest in answered:
             continue
-        issue = LabelIssue(
-            path=item.path, label=guess, confidence=float(suspect.log_probs.max().exp()), given_label=given
-        )
-        ranking = suspect.log_probs.argsort(descending=True, stable=True).tolist()
-        picks[digest] = Pick(row=issue, digest=digest, why=why, ranking=ranking, given_labels=sorted(labels[digest]))
-        shown.append(suspect.row)
-        if len(shown) == count:
-            break
-    if not shown:
+        # Of an image that is there under two labels, at least one copy disagrees with the guess.
+        agrees = classes[int(suspect.log_probs.argmax())] == canonical(str(images.items[suspect.row].label))
+        if digest in strays:
+            due.setdefault(digest, replace(suspect, why="stray"))
+        elif suspect.why == "unusual" or not agrees:
+            due.setdefault(digest, suspect)
+    if not due:
         log.info("No label looks wrong.")
+
+    shown = list(due.values())[:count]
+    paths = _paths_by_digest(checked)
+    picks = [_labelled_pick(suspect, images, classes, labels, paths) for suspect in shown]
     known = sum(digest in answered for digest in checked.digests)
-    left = len(checked) - known - len(shown)
-    tally = Tally(files=len(items), known=known, unreadable=len(items) - len(checked), others=left)
-    return Choice(list(picks.values()), tally, classes, compare(images.at(shown), images, scorer, groups=groups))
+    suspected = sum(len(paths[digest]) for digest in due)
+    tally = Tally(
+        files=len(items),
+        known=known,
+        unreadable=len(items) - len(checked),
+        unsuspected=len(checked) - known - suspected,
+        others=suspected - sum(1 + len(pick.shots) for pick in picks),
+    )
+    without_images = [name for name in scorer.classes if canonical(name) not in classes]
+    comparisons = compare(images.at([suspect.row for suspect in shown]), images, scorer, groups=groups)
+    return Choice(picks, tally, [*classes, *without_images], comparisons)
+
+
+def _labelled_pick(
+    suspect: _Suspect,
+    images: Features,
+    classes: list[str],
+    labels: dict[bytes, set[str]],
+    paths: dict[bytes, list[str]],
+) -> Pick:
+    item = images.items[suspect.row]
+    digest = images.digests[suspect.row]
+    ranking = suspect.log_probs.argsort(descending=True, stable=True).tolist()
+    confidence = float(suspect.log_probs.max().exp())
+    given = canonical(str(item.label))
+    issue = LabelIssue(path=item.path, label=classes[ranking[0]], confidence=confidence, given_label=given)
+    copies = list(paths[digest])
+    copies.remove(item.path)
+    return Pick(
+        row=issue, digest=digest, why=suspect.why, ranking=ranking, given_labels=sorted(labels[digest]), shots=copies
+    )
 
 
 def _doubted(images: Features, classes: list[str], groups: dict[bytes, bytes]) -> list[_Suspect]:
@@ -159,6 +178,13 @@ def _strangest(images: Features, scorer: Scorer) -> Sequence[_Suspect]:
         novelty = dict(zip(images.digests, scorer.predict(images).novelty.tolist(), strict=True)) | novelty
     rows = sorted(range(len(images)), key=lambda row: -novelty.get(images.digests[row], -torch.inf))
     return [_Suspect(row, "unusual", torch.zeros(1)) for row in rows]
+
+
+def _paths_by_digest(images: Features) -> dict[bytes, list[str]]:
+    paths = defaultdict(list)
+    for digest, item in zip(images.digests, images.items, strict=True):
+        paths[digest].append(item.path)
+    return paths
 
 
 def _labels_by_digest(images: Features) -> dict[bytes, set[str]]:

@@ -1,6 +1,6 @@
 """What the page of `review` is about: the images that get a card, and what became of the others."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -37,8 +37,22 @@ class Tally:
     known: int = 0
     """The model has an answer for these already."""
     unreadable: int = 0
+    unsuspected: int = 0
+    """Nothing speaks against their labels."""
     others: int = 0
-    """A larger `-n` would show these, or with `--labels`, nothing speaks against their labels."""
+    """A larger `-n` would show these."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Learner:
+    """The model that the marks are for."""
+
+    path: Path
+    lineage: Sequence[str]
+    """Its id, and then those of the models that it was made from."""
+    lessons: Mapping[bytes, str | None]
+    """The labels that it has been taught, by the images' digests."""
+    learns_classes: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,5 +63,5 @@ class Review:
     unknown: str
     """The label that `teach` reads as an example of an unknown."""
     source: str
-    model: Path
+    model: Learner
     of_labels: bool

@@ -1,223 +1,12 @@
-"use strict";
-// The marks of review.html. There is one state: actions change it, `draw` shows it, and `save` writes it.
-// Names only ever become text nodes and attribute values, never markup.
-
-const page = JSON.parse(byId("state").textContent);
-const cards = [...document.querySelectorAll("article")];
-const storageKey = `rlle-review-${page.key}`;
-const MOST_UNDO_STEPS = 1000;
-const MOST_SUGGESTIONS = 4;
-const LAST_DIGIT = 9;
-
-let state = {
-  marks: {}, // A label for each image's digest.
-  added: [], // The new classes, in the order of their keys. One that has gone leaves null, so the others keep theirs.
-  draft: null, // The digest of the card that is being typed on, and the text. It counts as that card's mark.
-  history: [], // For each change: the digest, its mark before, and `added` before.
-  saved: {}, // Each image's line in the file that was saved last.
-  saves: 0,
-};
-// The card that keys act on, or null after the last one. Each tab has its own, so it is not stored.
-let current = null;
-
-function byId(id) {
-  return document.getElementById(id);
-}
-
-// What follows from the state.
-
-function folded(name) {
-  return name.normalize("NFC").replaceAll("\u00a0", " ").trim().toLowerCase();
-}
-
-function hasDraft(index) {
-  return state.draft?.digest === page.digests[index];
-}
-
-// Typed text means a class that exists, whatever its case. A new class that no other card has can be spelt anew.
-function labelOfDraft() {
-  const typed = state.draft.text.trim();
-  if (!typed) return undefined;
-  const elsewhere = Object.keys(state.marks).filter((digest) => digest !== state.draft.digest);
-  const names = [...page.classes, page.unknown, ...elsewhere.map((digest) => state.marks[digest])];
-  if (names.includes(typed)) return typed;
-  return names.find((name) => folded(name) === folded(typed)) ?? typed;
-}
-
-function labelOf(index) {
-  const typed = hasDraft(index) ? labelOfDraft() : undefined;
-  return typed ?? state.marks[page.digests[index]];
-}
-
-function isNewClass(label) {
-  return label !== page.unknown && !page.classes.includes(label);
-}
-
-function cell(text) {
-  // With an apostrophe in front, a spreadsheet does not take a name for a formula. rlle takes it off again.
-  return `"${text.replace(/^[-+=@]/, "'$&").replaceAll('"', '""')}"`;
-}
-
-function lineOf(index) {
-  const label = labelOf(index);
-  return label === undefined ? undefined : `${cell(page.paths[index])},${cell(label)}`;
-}
-
-function fileText() {
-  const lines = [...cards.keys()].map(lineOf).filter(Boolean);
-  return ["path,label", ...lines, ""].join("\r\n");
-}
-
-function isSaved(index) {
-  return state.saved[page.digests[index]] === lineOf(index);
-}
-
-// Changes of the state. None of them draws.
-
-function setMark(index, label) {
-  const digest = page.digests[index];
-  if (state.marks[digest] === label) return;
-  state.history.push({ digest, label: state.marks[digest], added: state.added });
-  state.history = state.history.slice(-MOST_UNDO_STEPS);
-  putMark(digest, label);
-  const used = new Set(Object.values(state.marks));
-  state.added = state.added.map((name) => (used.has(name) ? name : null));
-  if (label === undefined || !isNewClass(label) || state.added.includes(label)) return;
-  const free = state.added.indexOf(null);
-  state.added[free < 0 ? state.added.length : free] = label;
-}
-
-function putMark(digest, label) {
-  if (label === undefined) delete state.marks[digest];
-  else state.marks[digest] = label;
-}
-
-// This waits for the next action, and not for the field to lose the focus. A new class adds buttons, which would
-// move the page under a click that is on its way.
-function settleDraft() {
-  if (!state.draft) return;
-  const index = page.digests.indexOf(state.draft.digest);
-  setMark(index, labelOf(index));
-  state.draft = null;
-}
-
-function withStorage(action) {
-  try {
-    action(localStorage);
-  } catch {
-    byId("volatile").hidden = false;
-  }
-}
-
-function load() {
-  withStorage((storage) => {
-    state = JSON.parse(storage.getItem(storageKey)) ?? state;
-  });
-}
+// What the user does on review.html. There is one state: actions change it, `draw` shows it, and `save` writes it.
 
 function storeAndDraw() {
-  withStorage((storage) => storage.setItem(storageKey, JSON.stringify(state)));
+  store();
   draw();
 }
 
-// Drawing.
-
-const buttonLabels = new WeakMap();
-const drawnAs = new WeakMap();
-
-function element(tag, properties) {
-  return Object.assign(document.createElement(tag), properties);
-}
-
-function classButton({ label, key }) {
-  const button = element("button", { type: "button" });
-  if (key <= LAST_DIGIT) {
-    button.dataset.key = key;
-    button.append(element("kbd", { textContent: key }));
-  }
-  button.append(element("bdi", { textContent: label }));
-  buttonLabels.set(button, label);
-  return button;
-}
-
-// Leave a part alone unless what it shows has changed. That keeps its focus, and keeps a long page quick.
-function redraw(part, shown, drawPart) {
-  const description = JSON.stringify(shown);
-  if (drawnAs.get(part) === description) return;
-  drawnAs.set(part, description);
-  drawPart();
-}
-
-function drawButtons(holder, buttons) {
-  redraw(holder, buttons, () => holder.replaceChildren(...buttons.map(classButton)));
-}
-
-// The classes that match what is typed, and have no button on this card.
-function suggestions(index) {
-  const typed = hasDraft(index) ? folded(state.draft.text) : "";
-  if (!typed) return [];
-  const own = [...cards[index].querySelectorAll("[data-class]")].map((button) => buttonLabels.get(button));
-  const matches = page.classes.filter((name) => !own.includes(name) && folded(name).includes(typed));
-  matches.sort((first, second) => folded(first).indexOf(typed) - folded(second).indexOf(typed));
-  return matches.slice(0, MOST_SUGGESTIONS);
-}
-
-function drawCard(card, index) {
-  const label = labelOf(index);
-  const text = hasDraft(index) ? state.draft.text : "";
-  const saved = isSaved(index);
-  card.classList.toggle("current", index === current);
-  redraw(card, [label, text, saved, state.added], () => {
-    const added = state.added.map((name, slot) => ({ label: name, key: page.numbered + slot + 1 }));
-    drawButtons(card.querySelector(".added"), added.filter((button) => button.label !== null));
-    drawButtons(card.querySelector(".suggestions"), suggestions(index).map((name) => ({ label: name })));
-    for (const button of card.querySelectorAll("button:not([data-clear])")) {
-      button.setAttribute("aria-pressed", buttonLabels.get(button) === label);
-    }
-    const field = card.querySelector("input");
-    if (field.value !== text) field.value = text;
-    card.querySelector("[data-clear]").disabled = label === undefined;
-    card.querySelector(".mark bdi").textContent = label ?? "";
-    if (label === undefined) {
-      delete card.dataset.mark;
-      card.querySelector(".mark .note").textContent = "Not marked";
-      return;
-    }
-    card.dataset.mark = label;
-    const kind = isNewClass(label) ? "a new class, " : "";
-    card.querySelector(".mark .note").textContent = ` (${kind}${saved ? "saved" : "not saved yet"})`;
-  });
-}
-
-function drawTotals() {
-  const labels = [...cards.keys()].map(labelOf).filter((label) => label !== undefined);
-  const unsaved = [...cards.keys()].filter((index) => !isSaved(index)).length;
-  byId("count").value = `${labels.length} of ${cards.length}`;
-  if (unsaved) byId("saved").value = `${unsaved} not saved yet`;
-  else byId("saved").value = labels.length ? "All saved" : "Nothing to save";
-  byId("saved").classList.toggle("unsaved", unsaved > 0);
-  byId("save").disabled = !labels.length;
-  byId("undo").disabled = !state.history.length && !state.draft;
-  byId("renamed").hidden = state.saves < 2;
-
-  const counts = new Map();
-  for (const label of labels) counts.set(label, (counts.get(label) ?? 0) + 1);
-  const entries = [...counts].map(([label, count]) => {
-    const entry = element("li");
-    entry.append(element("bdi", { textContent: label }), `${isNewClass(label) ? " (a new class)" : ""}: ${count}`);
-    return entry;
-  });
-  byId("totals").replaceChildren(...entries);
-  byId("file").textContent = fileText();
-}
-
-function draw() {
-  cards.forEach(drawCard);
-  drawTotals();
-}
-
-function say(text) {
-  byId("message").value = text;
+function isOpen(index) {
+  return labelOf(page.digests[index]) === undefined;
 }
 
 // Which card is current, and whether it can be seen.
@@ -240,7 +29,7 @@ function reveal(index) {
 
 // The focus moves too, so that Enter never presses a button of a card that was left behind.
 function select(index) {
-  current = index;
+  view.current = index;
   (cards[index] ?? document.querySelector("main")).focus({ preventScroll: true });
   draw();
 }
@@ -251,20 +40,20 @@ function goTo(index) {
 }
 
 function step(offset) {
-  settleDraft();
+  settleDrafts();
   storeAndDraw();
-  goTo(Math.max(0, Math.min(cards.length - 1, (current ?? cards.length) + offset)));
+  goTo(Math.max(0, Math.min(cards.length - 1, (view.current ?? cards.length) + offset)));
 }
 
 function followScrolling() {
-  if (document.activeElement.matches("input") || inView(current ?? cards.length - 1)) return;
+  if (document.activeElement.matches("input") || inView(view.current ?? cards.length - 1)) return;
   const visible = [...cards.keys()].filter(inView);
-  if (visible.length) select(visible.find((index) => labelOf(index) === undefined) ?? visible[0]);
+  if (visible.length) select(visible.find(isOpen) ?? visible[0]);
 }
 
 // Work goes on at the first card without a mark, counting from the one that was changed last.
 function whereToResume() {
-  const open = [...cards.keys()].filter((index) => labelOf(index) === undefined);
+  const open = [...cards.keys()].filter(isOpen);
   const last = page.digests.indexOf(state.history.at(-1)?.digest);
   return open.find((index) => index >= last) ?? open[0] ?? null;
 }
@@ -272,9 +61,11 @@ function whereToResume() {
 // What the user can do.
 
 function choose(index, label, { scroll = true } = {}) {
-  if (hasDraft(index)) state.draft = null;
-  settleDraft();
-  setMark(index, label);
+  delete state.drafts[page.digests[index]];
+  state.typing = null;
+  Object.assign(view, { listing: null, asked: null });
+  settleDrafts();
+  setMark(page.digests[index], label);
   storeAndDraw();
   if (label === undefined) {
     say(`Image ${index + 1} has no mark.`);
@@ -283,35 +74,53 @@ function choose(index, label, { scroll = true } = {}) {
   }
   // After the last card none is current, so that one key too many changes nothing.
   const next = index + 1 < cards.length ? index + 1 : null;
-  say(`Image ${index + 1}: ${label}.${next === null ? " That was the last one." : ""}`);
+  say(`Image ${index + 1}: ${spelt(label)}.${next === null ? " That was the last one." : ""}`);
   if (scroll) goTo(next);
   else select(next);
 }
 
+function listClasses(index) {
+  settleDrafts();
+  delete state.drafts[page.digests[index]];
+  view.listing = view.listing === index ? null : index;
+  storeAndDraw();
+  revealSuggestions(index);
+}
+
+function revealSuggestions(index) {
+  cards[index].querySelector(".offers").scrollIntoView({ block: "nearest" });
+}
+
+function clearWithoutCard(digest) {
+  settleDrafts();
+  setMark(digest, undefined);
+  storeAndDraw();
+}
+
 function undo() {
-  settleDraft();
+  settleDrafts();
   const change = state.history.pop();
   if (change) {
-    putMark(change.digest, change.label);
+    putMark(change.digest, change.mark);
     state.added = change.added;
   }
   storeAndDraw();
-  if (!change) return;
-  const index = page.digests.indexOf(change.digest);
-  say(`Undone. Image ${index + 1}${change.label === undefined ? " has no mark" : `: ${change.label}`}.`);
+  const index = onPage.get(change?.digest);
+  if (index === undefined) return;
+  say(`Undone. Image ${index + 1}${isOpen(index) ? " has no mark" : `: ${spelt(labelOf(change.digest))}`}.`);
   goTo(index);
 }
 
 function save() {
-  settleDraft();
-  const marked = [...cards.keys()].filter((index) => labelOf(index) !== undefined);
-  if (marked.length) {
+  settleDrafts();
+  if (markedImages().length || unsavedImages().length) {
     const href = URL.createObjectURL(new Blob(["\ufeff", fileText()], { type: "text/csv" }));
     element("a", { href, download: "labels.csv" }).click();
-    state.saved = Object.fromEntries(marked.map((index) => [page.digests[index], lineOf(index)]));
-    state.saves += 1;
+    noteSaved();
     const renamed = state.saves > 1 ? " It may have a new name, such as labels (1).csv." : "";
-    say(`Your browser has downloaded labels.csv.${renamed}`);
+    const unfinished = page.digests.findIndex(typedOn);
+    if (unfinished < 0) say(`Your browser has downloaded labels.csv.${renamed}`);
+    else say(`Saved, without the text on image ${unfinished + 1}, which is no class yet.`);
   }
   storeAndDraw();
 }
@@ -320,6 +129,11 @@ function save() {
 
 function indexOf(target) {
   return cards.indexOf(target.closest("article"));
+}
+
+function press(index, button, options) {
+  if (button.matches("[data-list]")) listClasses(index);
+  else choose(index, buttonLabels.get(button), options);
 }
 
 // A mark may scroll the page, so the second half of a double click would land on another card.
@@ -336,16 +150,17 @@ document.addEventListener("click", (event) => {
   ignoreDoubleClick = button !== null && button.id !== "undo";
   if (button?.id === "save") save();
   else if (button?.id === "undo") undo();
-  else if (button) choose(index, buttonLabels.get(button), { scroll: event.pointerType !== "touch" });
-  else if (state.draft && !(event.target.matches("input") && hasDraft(index))) {
-    settleDraft();
+  else if (button && index < 0) clearWithoutCard(button.value);
+  else if (button) press(index, button, { scroll: event.pointerType !== "touch" });
+  else if (!event.target.matches("input")) {
+    settleDrafts();
     storeAndDraw();
   }
 });
 
 document.addEventListener("focusin", ({ target }) => {
-  if (indexOf(target) < 0 || indexOf(target) === current) return;
-  current = indexOf(target);
+  if (indexOf(target) < 0 || indexOf(target) === view.current) return;
+  view.current = indexOf(target);
   draw();
 });
 
@@ -353,10 +168,13 @@ document.addEventListener("focusin", ({ target }) => {
 
 document.addEventListener("input", ({ target }) => {
   const index = indexOf(target);
-  if (!hasDraft(index)) settleDraft();
-  state.draft = { digest: page.digests[index], text: target.value };
+  delete state.drafts[page.digests[index]];
+  settleDrafts();
+  if (target.value) state.drafts[page.digests[index]] = target.value;
+  state.typing = page.digests[index];
+  view.asked = null;
   storeAndDraw();
-  cards[index].querySelector(".suggestions").lastChild?.scrollIntoView({ block: "nearest" });
+  revealSuggestions(index);
 });
 
 // Caps Lock makes no difference. In another alphabet, a letter counts by its place on the keyboard.
@@ -365,30 +183,47 @@ function keyOf({ key = "", code }) {
   return (isOtherAlphabet ? code.replace("Key", "") : key).toLowerCase();
 }
 
-function onKeyInField(event, key) {
-  const index = indexOf(event.target);
-  const label = hasDraft(index) ? labelOfDraft() : undefined;
-  if (key === "enter" && label !== undefined) choose(index, label);
-  else if (key === "enter" || key === "escape") {
-    if (hasDraft(index)) state.draft = null;
+// A new class takes a second Enter, or a click on its button.
+function onEnter(index, reading) {
+  if (reading.label !== undefined) choose(index, reading.label);
+  else if (reading.isOpen || !reading.isNew) say(adviceOn(index, reading));
+  else if (view.asked === index) choose(index, typedOn(page.digests[index]));
+  else {
+    view.asked = index;
+    draw();
+    revealSuggestions(index);
+  }
+}
+
+function onKeyInField(index, key) {
+  const reading = readingOn(index);
+  if (key === "enter" && reading) onEnter(index, reading);
+  else {
+    delete state.drafts[page.digests[index]];
     storeAndDraw();
     select(index);
   }
 }
 
+function stepThroughSuggestions(event, offset) {
+  const stops = [...cards[indexOf(event.target)].querySelectorAll("input, .suggestions button")];
+  stops[stops.indexOf(event.target) + offset]?.focus();
+  event.preventDefault();
+}
+
 function onKeyForCard(key) {
-  if (current === null) {
+  if (view.current === null) {
     say("No image is chosen. Click one, or press \u2190.");
     return;
   }
-  if (!inView(current)) {
-    say(`Image ${current + 1} was out of view, so the key did nothing.`);
-    goTo(current);
+  if (!inView(view.current)) {
+    say(`Image ${view.current + 1} was out of view, so the key did nothing.`);
+    goTo(view.current);
     return;
   }
-  const button = cards[current].querySelector(`[data-key="${key}"]`);
-  if (key === "n") cards[current].querySelector("input").focus();
-  else if (button) choose(current, buttonLabels.get(button));
+  const button = cards[view.current].querySelector(`[data-key="${key}"]`);
+  if (key === "n") cards[view.current].querySelector("input").focus();
+  else if (button) press(view.current, button);
 }
 
 // The key that is down and has had its effect. Its repeats do nothing, and an `n` types no text.
@@ -402,8 +237,14 @@ document.addEventListener("keydown", (event) => {
   }
   spentKey = null;
   if (event.altKey || event.isComposing) return;
+  if (event.target.matches("input, .suggestions button") && (key === "arrowdown" || key === "arrowup")) {
+    stepThroughSuggestions(event, key === "arrowdown" ? 1 : -1);
+    return;
+  }
   if (event.target.matches("input")) {
-    onKeyInField(event, key);
+    if (key !== "enter" && key !== "escape") return;
+    spentKey = key;
+    onKeyInField(indexOf(event.target), key);
     return;
   }
   if (key === "arrowright" || key === "arrowleft") {
@@ -412,7 +253,7 @@ document.addEventListener("keydown", (event) => {
     return;
   }
   const isCommand = event.ctrlKey || event.metaKey;
-  const isOurs = isCommand ? /^[sz]$/.test(key) && !event.shiftKey : /^[1-9ukxnsz]$/.test(key);
+  const isOurs = isCommand ? /^[sz]$/.test(key) && !event.shiftKey : /^[1-9ukxnasz]$/.test(key);
   if (!isOurs || event.repeat) return;
   event.preventDefault();
   spentKey = key;
@@ -436,7 +277,11 @@ addEventListener("storage", () => {
 });
 history.scrollRestoration = "manual";
 load();
-settleDraft();
 storeAndDraw();
-if (state.history.length) goTo(whereToResume());
+// After a reload in the middle of a word, the rest of it must go to the field, and not be taken for keys.
+const typing = onPage.get(state.typing);
+if (typing !== undefined && state.drafts[state.typing]) {
+  goTo(typing);
+  cards[typing].querySelector("input").focus();
+} else if (!isOpen(0) || state.history.length) goTo(whereToResume());
 else select(whereToResume());

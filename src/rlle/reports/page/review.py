@@ -11,8 +11,12 @@ import numpy as np
 from PIL import Image
 
 from rlle.data.items import Item, digest_of
+from rlle.data.labels import EXAMPLE
+from rlle.data.listing import _NOT_YET_LABELLED
+from rlle.data.marks import HEADER, written_hash, written_path
+from rlle.data.slips import _LIST_OF_SEVERAL, _MISSING
 from rlle.inference.comparison import Comparison, HeatMap
-from rlle.reports.page.picks import Pick, Review
+from rlle.reports.page.picks import Pick, Review, Why
 from rlle.reports.page.rendering import render, thumbnail
 
 _HEAT_SIDE = 224
@@ -24,6 +28,18 @@ _LIKELY_CLASSES = 4
 # A part of the novelty is named if it is higher than on this share of the calibration images.
 _UNUSUAL_SHARE = 0.9
 _MOST_PARTS = 2
+# This much of a hash tells the lessons apart, and keeps a page small whose model has had many.
+_LESSON_HASH_LENGTH = 13
+_SCRIPTS = ("review_names.js", "review_marks.js", "review_drawing.js", "review.js")
+_WHY: dict[Why, str] = {
+    "passed": "Picked from those that passed, starting just short of unknown. It may be a miss.",
+    "rejected": "Picked from the unknowns, starting with those that nearly passed. It may be a false alarm.",
+    "strangest": "Picked as one of the strangest. It may be a new kind of thing.",
+    "stray": "It lies far from all the rest, so it was set aside. Keeping its label brings it back.",
+    "unusual": "It is among the strangest images of its class. If it is faulty, others like it may pass.",
+    "doubted": "Judged by the other labelled images, it belongs to another class.",
+}
+_CONTRADICTED = "The same image is there under different labels. Your mark counts for every copy."
 PART_SENTENCES = {
     "disagreement": "The model gives conflicting answers for it.",
     "boundary": "It fits no class much better than the others.",
@@ -45,6 +61,7 @@ class _Card:
     picture: bytes | None
     heat: bytes | None
     neighbours: list[tuple[Item, bytes | None]]
+    why: str
     sentences: list[str]
     choices: Sequence[int]
 
@@ -59,28 +76,71 @@ def write_review(path: Path, review: Review, comparisons: Iterable[Comparison]) 
     """
     cards = [_card(pick, each, len(review.classes)) for pick, each in zip(review.picks, comparisons, strict=True)]
     # The browser saves the table in its own folder, so the table and the command need absolute paths.
-    model = os.path.abspath(review.model)  # noqa: PTH100
-    paths = [os.path.abspath(pick.row.path) for pick in review.picks]  # noqa: PTH100
-    digests = [pick.digest.hex() for pick in review.picks]
-    state = {
-        "key": digest_of(model, str(review.of_labels), *review.classes, *sorted(digests)).hex(),
-        "digests": digests,
-        "paths": paths,
-        "classes": list(review.classes),
-        "unknown": review.unknown,
-        "numbered": len(cards[0].choices) if cards else 0,
-    }
+    model = os.path.abspath(review.model.path)  # noqa: PTH100
+    scripts = (Path(__file__).with_name(name).read_text(encoding="utf-8") for name in _SCRIPTS)
     render(
         path,
         "review.html",
         review=review,
         cards=cards,
-        state=state,
-        script=Path(__file__).with_suffix(".js").read_text(encoding="utf-8"),
+        heading=_heading(review),
+        tally=_tally(review),
+        state=_state(review, model) | {"numbered": len(cards[0].choices) if cards else 0},
+        script="\n".join(['"use strict";', *scripts]),
         command=shlex.join(["rlle", "teach", "labels.csv", "--model", model]),
         lacks_training_images=any(map(_lacks_training_images, cards)),
         lacks_heat_maps=not review.of_labels and not any(card.heat for card in cards),
     )
+
+
+def _state(review: Review, model: str) -> dict[str, object]:
+    """Return what the scripts call `page`."""
+    digests = [written_hash(pick.digest) for pick in review.picks]
+    lessons = sorted(review.model.lessons.items())
+    lessons_id = digest_of(*(part for digest, label in lessons for part in (digest, label or ""))).hex()
+    classes_id = digest_of(*sorted(review.classes)).hex()
+    return {
+        "key": digest_of(model).hex(),
+        "id": digest_of(review.model.lineage[0], lessons_id, classes_id, *digests).hex(),
+        "header": HEADER,
+        "digests": digests,
+        "paths": [written_path(pick.row.path, pick.digest) for pick in review.picks],
+        "classes": list(review.classes),
+        "classesId": classes_id,
+        "unknown": review.unknown,
+        "example": EXAMPLE,
+        "lineage": list(review.model.lineage),
+        "lessons": lessons_id,
+        "taught": [written_hash(digest)[:_LESSON_HASH_LENGTH] for digest, _ in lessons],
+        "learnsClasses": review.model.learns_classes,
+        "patterns": {
+            "missing": _MISSING.pattern,
+            "notYetLabelled": _NOT_YET_LABELLED.pattern,
+            "listOfSeveral": _LIST_OF_SEVERAL.pattern,
+        },
+    }
+
+
+def _heading(review: Review) -> str:
+    if not review.of_labels:
+        return "Images that the model may have wrong"
+    return "Labels to check" if len(review.classes) > 1 else "The strangest images of the class"
+
+
+def _tally(review: Review) -> str:
+    """Account for every file."""
+    tally = review.tally
+    counts = {
+        "with a card": len(review.picks),
+        "that a card stands for": sum(len(pick.shots) for pick in review.picks),
+        "that the model has an answer for": tally.known,
+        "whose label nothing speaks against": tally.unsuspected,
+        "unreadable": tally.unreadable,
+        "not shown": tally.others,
+    }
+    parts = ", ".join(f"{count:,} {words}" for words, count in counts.items() if count)
+    advice = f" To see them all, run rlle review with -n {len(review.picks) + tally.others}." if tally.others else ""
+    return f"{tally.files:,} image{'s' * (tally.files != 1)}: {parts}.{advice}"
 
 
 def _card(pick: Pick, comparison: Comparison, classes: int) -> _Card:
@@ -89,7 +149,8 @@ def _card(pick: Pick, comparison: Comparison, classes: int) -> _Card:
         picture=_jpeg(comparison.picture),
         heat=_overlaid(comparison.heat_map) if comparison.heat_map else None,
         neighbours=[(neighbour.item, _jpeg(neighbour.picture)) for neighbour in comparison.neighbours],
-        sentences=_doubts(pick) if pick.given_labels else _reasons(pick),
+        why=_CONTRADICTED if len(pick.given_labels) > 1 else _WHY[pick.why],
+        sentences=_reasons(pick),
         choices=range(classes) if classes <= _ALL_CLASSES_UP_TO else pick.ranking[:_LIKELY_CLASSES],
     )
 
@@ -98,12 +159,6 @@ def _lacks_training_images(card: _Card) -> bool:
     if card.pick.given_labels and card.picture is None:
         return True
     return not card.neighbours or any(jpeg is None for _, jpeg in card.neighbours)
-
-
-def _doubts(pick: Pick) -> list[str]:
-    if len(pick.given_labels) > 1:
-        return ["The same image is there under different labels. Your mark counts for every copy."]
-    return ["Judged by the other labelled images, it belongs to another class."]
 
 
 def _reasons(pick: Pick) -> list[str]:

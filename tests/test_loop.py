@@ -53,7 +53,7 @@ def test_serve_keep_review_teach_compare_and_replace_without_a_failed_request(pa
                 ok("review", "inbox/")
                 page.open("review.html")
                 for _ in page.all("article"):
-                    page.press("n", "yellow", Keys.ENTER)
+                    page.press("n", "yellow", Keys.ENTER * 2)
                 page.download(page.find("#save").click).replace("labels.csv")
                 ok("teach", "labels.csv", "-o", "next.safetensors")
                 models = ["--model", "next.safetensors", "--against", "rlle.safetensors"]

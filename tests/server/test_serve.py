@@ -233,7 +233,10 @@ def test_an_uncalibrated_model_serves_rows_without_verdicts(serve, task, files):
 
 def test_the_schema_describes_the_rows_and_its_page_names_no_other_host(serve, files):
     with serve(top_k=2) as client:
-        schema, (row,) = client.get("/openapi.json").json(), client.form(files[:1], params={"explain": "true"}).json()
+        schema, (row,) = (
+            client.get("/openapi.json").json(),
+            client.form(files[:1], params={"explain": "true", "picture": "true"}).json(),
+        )
         assert set(schema["paths"]) == {"/score", "/health", "/info", "/metrics"}
         assert list(schema["components"]["schemas"]["Row"]["properties"]) == list(row)
         assert list(schema["components"]["schemas"]["Explanation"]["properties"]) == list(row["explanation"])

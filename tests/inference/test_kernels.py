@@ -4,6 +4,7 @@ import pytest
 import timm
 import torch
 import torchvision
+from rlle.inference.cpu.winograd import Winograd
 from torch import nn
 
 from rlle.inference.cpu import attention, packing

@@ -17,8 +17,8 @@ from rlle.core.patch_bank import PatchBank
 _WEIGHT = 4.0
 _USUAL_SCORE = 2.5
 LEAST_PATCH_DEVIATION = 1e-4
-# Patches are decisive if they misrank at most twice as many pairs as the heads do, within these limits.
-_LEAST_TOLERATED = 0.01
+# Patches are decisive if they misrank few more pairs than the heads do. Among whole objects they misrank about 15%.
+_LEAST_TOLERATED = 0.05
 _MOST_TOLERATED = 0.25
 _FEWEST_TO_JUDGE = 10
 

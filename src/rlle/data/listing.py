@@ -19,7 +19,7 @@ from rlle.runtime.events import log
 
 _STORAGE = ("part", "batch", "fold", "shard", "annotations", "masks", "unlabeled", "unlabelled")
 # What labelling tools and people call the images that have no label yet, without the marks between the words.
-_NOT_YET_LABELLED = re.compile(
+NOT_YET_LABELLED = re.compile(
     r"(no(labels?|class|category|tags?)|(un|not|non)(label?led|sorted|classified|categori[sz]ed|tagged|annotated"
     r"|assigned)|to(label|sort|do))(images|data)?"
 )
@@ -78,7 +78,7 @@ def _of_real_classes(items: list[Item], known: set[str], source: str, as_written
             f"The classes of {source} look like splits or parts of a data set: {listing(classes)}. Name one of them, "
             f"or a label table. If they are classes, {as_written}."
         )
-    unsorted = [name for name in classes if name not in known and _NOT_YET_LABELLED.fullmatch("".join(words_of(name)))]
+    unsorted = [name for name in classes if name not in known and NOT_YET_LABELLED.fullmatch("".join(words_of(name)))]
     for name in unsorted:
         log.warning(
             "Leaving out the %d images of %s in %s, whose name says that they have no label yet. If it is a class, %s.",

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from rlle.data.items import DIGEST_SIZE, Item
 from rlle.data.sources.parse.columns import header_word
-from rlle.data.sources.resolve.sheets import _names_image
+from rlle.data.sources.resolve.sheets import names_image
 from rlle.errors import UnreadableImageError, listing
 from rlle.runtime.events import log
 
@@ -26,7 +26,7 @@ def written_hash(digest: bytes) -> str:
 def written_path(path: str, digest: bytes) -> str:
     """Return the absolute path, or a stand-in if a table can't name that file. `teach` then goes by the hash."""
     path = os.path.abspath(path)  # noqa: PTH100
-    if _names_image(path) and not _UNSPELLABLE.search(path):
+    if names_image(path) and not _UNSPELLABLE.search(path):
         return path
     # No file has this name, nor that of the part before a `#`.
     return f"{_UNSPELLABLE.sub('_', path).replace('#', '_')}.{digest.hex()[:8]}.png"

@@ -13,9 +13,9 @@ from rlle.errors import InputError, listing
 from rlle.runtime.events import log
 
 # What spreadsheets, data frames and databases write for a missing value.
-_MISSING = re.compile(r"#[A-Z/0]+[!?]|#?n/?a|<na>|nan|null|\\n|unlabell?ed|-1(\.0)?|[-?]", re.IGNORECASE)
+MISSING_LABEL = re.compile(r"#[A-Z/0]+[!?]|#?n/?a|<na>|nan|null|\\n|unlabell?ed|-1(\.0)?|[-?]", re.IGNORECASE)
 # As a labelling tool's JSON or a data frame writes it.
-_LIST_OF_SEVERAL = re.compile(r"""^(\{.*)?\[\s*("[^"]*"|'[^']*'|\d+)\s*,""")
+LIST_OF_SEVERAL = re.compile(r"""^(\{.*)?\[\s*("[^"]*"|'[^']*'|\d+)\s*,""")
 # Hugging Face's CIFAR-100 has the first spelling, and so do models that learnt from it.
 _ALIASES = {"cra": "crab", "crab": "cra"}
 
@@ -36,7 +36,7 @@ def without_slips(items: list[Item], known: set[str], source: str, as_written: s
         if _ALIASES.get(name) in known:
             meant[name] = _ALIASES[name]
 
-    doubtful = sorted(name for name in typed - known if _MISSING.fullmatch(name) or name.casefold() == "none")
+    doubtful = sorted(name for name in typed - known if MISSING_LABEL.fullmatch(name) or name.casefold() == "none")
     kept = [name for name in doubtful if _may_be_a_class(name, counts.keys() - doubtful)]
     missing = [name for name in doubtful if name not in kept]
     if kept:
@@ -69,7 +69,7 @@ def _refuse_several_in_a_cell(typed: set[str], names: set[str], source: str, as_
     for name in sorted(typed):
         barred, listed = _parts(name, "[|]"), _parts(name, "[,;]")
         is_barred = len(barred) > 1 and all(between_bars[part] > 1 for part in barred)
-        if is_barred or (len(listed) > 1 and set(listed) <= names) or _LIST_OF_SEVERAL.search(name):
+        if is_barred or (len(listed) > 1 and set(listed) <= names) or LIST_OF_SEVERAL.search(name):
             raise InputError(
                 f"{source} has several labels in one cell, such as {name}, and rlle gives each image one class. Keep "
                 f"one label for each image. If each combination is a class, {as_written}."

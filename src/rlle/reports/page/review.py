@@ -12,9 +12,9 @@ from PIL import Image
 
 from rlle.data.items import Item, digest_of
 from rlle.data.labels import EXAMPLE
-from rlle.data.listing import _NOT_YET_LABELLED
+from rlle.data.listing import NOT_YET_LABELLED
 from rlle.data.marks import HEADER, written_hash, written_path
-from rlle.data.slips import _LIST_OF_SEVERAL, _MISSING
+from rlle.data.slips import LIST_OF_SEVERAL, MISSING_LABEL
 from rlle.inference.comparison import Comparison, HeatMap
 from rlle.reports.page.picks import Pick, Review, Why
 from rlle.reports.page.rendering import render, thumbnail
@@ -114,9 +114,9 @@ def _state(review: Review, model: str) -> dict[str, object]:
         "taught": [written_hash(digest)[:_LESSON_HASH_LENGTH] for digest, _ in lessons],
         "learnsClasses": review.model.learns_classes,
         "patterns": {
-            "missing": _MISSING.pattern,
-            "notYetLabelled": _NOT_YET_LABELLED.pattern,
-            "listOfSeveral": _LIST_OF_SEVERAL.pattern,
+            "missing": MISSING_LABEL.pattern,
+            "notYetLabelled": NOT_YET_LABELLED.pattern,
+            "listOfSeveral": LIST_OF_SEVERAL.pattern,
         },
     }
 

@@ -96,7 +96,7 @@ def _sheet_of_paths(table: str, dialect: Dialect, base: str | None) -> Sheet | N
 
 def _path_column(header: list[str], rows: list[Row]) -> int:
     """Of the columns that hold paths, take the one with a fitting title, or else the fullest."""
-    counts = Counter(at for row in rows for at, cell in enumerate(row.cells) if _names_image(cell))
+    counts = Counter(at for row in rows for at, cell in enumerate(row.cells) if names_image(cell))
     words = [header_word(cell) if at in counts else "" for at, cell in enumerate(header)]
     for word in _PATH_COLUMNS:
         if word in words:
@@ -117,7 +117,7 @@ def _sheet_of_names(table: str, dialects: list[Dialect], index: Index) -> Sheet 
 
     def is_data(row: Row) -> bool:
         # A missing image has a suffix or a number in its name. A header or a row of totals has neither.
-        is_name = _names_image(row[column]) or re.fullmatch(r"\S*\d\S*", row[column])
+        is_name = names_image(row[column]) or re.fullmatch(r"\S*\d\S*", row[column])
         return bool(index.matches(row[column], table) or (is_name and not _is_comment(row)))
 
     rows = _all_rows(dialect, table)
@@ -156,13 +156,13 @@ def _is_comment(row: Row) -> bool:
     return row[0].startswith("#")
 
 
-def _names_image(cell: str) -> bool:
+def names_image(cell: str) -> bool:
     return is_image_name(without_page(cell)) or bool(re.search(r"\.(npz|parquet)#", cell, re.IGNORECASE))
 
 
 def _paths_in(row: Row, base: str | None) -> list[str]:
     """Return the cells that name images. Behind a leading `#`, only a file that exists is no comment."""
-    cells = filter(_names_image, row.cells)
+    cells = filter(names_image, row.cells)
     return [cell for cell in cells if not cell.startswith("#") or os.path.isfile(locate(cell, base or ""))]
 
 

@@ -45,7 +45,7 @@ def test_the_public_names_are_those_that_the_docs_show():
 def test_every_flag_that_the_docs_show_exists():
     flags = {flag for command in COMMANDS.values() for each in command.params for flag in each.opts}
     commands = (line for page in PAGES for line in re.findall(r"\brlle [a-z]+ [^`|\n]*", page.read_text()))
-    assert {flag for line in commands for flag in re.findall(r" (--[a-z-]+)", line)} <= flags | {"--help", "--debug"}
+    assert {flag for line in commands for flag in re.findall(r" (--[a-z0-9-]+)", line)} <= flags | {"--help", "--debug"}
 
 
 @pytest.mark.parametrize(

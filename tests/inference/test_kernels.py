@@ -4,7 +4,6 @@ import pytest
 import timm
 import torch
 import torchvision
-from rlle.inference.cpu.winograd import Winograd
 from torch import nn
 
 from rlle.inference.cpu import attention, packing

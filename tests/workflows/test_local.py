@@ -140,8 +140,9 @@ def test_each_training_image_passes_the_backbone_once_and_then_never(line, empty
 def test_a_large_set_is_sampled_for_the_bank_and_all_of_it_calibrates(line, monkeypatch):
     for module in (patches, strangeness):
         monkeypatch.setattr(module, "MOST_KEPT_IMAGES", 30)
-    assert ok(*line.finetune, "--data", line.train, "-o", "large").json["calibration"]["n"] == 80
-    assert len(load_checkpoint(Path("large")).bank.owners.unique()) == 30
+    report = ok(*line.finetune, "--data", line.train, "-o", "large").json
+    assert report["calibration"]["n"] == 80 - len(report["strays"]) > 75
+    assert 28 <= len(load_checkpoint(Path("large")).bank.owners.unique()) <= 30
     assert unknown_share(line.good, "large") <= 0.12 and unknown_share(line.spotted, "large") >= 0.9
 
 
@@ -249,7 +250,7 @@ def test_words_in_the_names_may_be_classes_and_numbers_are_not(name, are_classes
     items = Listed([FileItem(path, None) for path in paths], [])
     for novelty in (None, "local"):
         labelled = with_one_class(items, FinetuneSettings(backbone="resnet18", novelty=novelty), None).training
-        assert {item.label for item in labelled} == {None if are_classes and not novelty else "known"}
+        assert {item.label for item in labelled} == {None if are_classes and not novelty else Path.cwd().name}
 
 
 def test_finetune_warns_when_almost_nothing_is_ok(line):

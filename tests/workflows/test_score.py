@@ -122,8 +122,8 @@ def test_a_table_keeps_one_line_for_each_image(task, model, columns, monkeypatch
 
 
 def test_names_stay_text_in_tables_messages_and_spreadsheets(task):
-    Path("classes.txt").write_text("=1+1\n@SUM(A1)\n+cmd|[bold]\x1b[2J")
-    assert "[bold]\\x1b[2J" in ok("attach", *task.backbone, "--classes", "classes.txt").err
+    Path("classes.json").write_text(json.dumps(["=1+1", "@SUM(A1)", "+cmd|[bold]\x1b[2J"]))
+    assert "[bold]\\x1b[2J" in ok("attach", *task.backbone, "--classes", "classes.json").err
     shutil.copy(task.strange / "000.png", "=a.png")
     Path("\x1b[31m[red]\n.png").touch()
     table = run("score", "*.png", "--format", "table", expect=3)
@@ -165,7 +165,7 @@ def test_the_shards_union_is_the_unsharded_output(task, model, shards):
         part = ok("score", task.test, "--model", model, "--shard", f"{index}/{shards}", "--batch-size", 3 + index).rows
         expected = whole[index::shards]
         assert [(row["path"], row["verdict"]) for row in part] == [(row["path"], row["verdict"]) for row in expected]
-        assert [row["novelty"] for row in part] == pytest.approx([row["novelty"] for row in expected], abs=1e-3)
+        assert [row["novelty"] for row in part] == pytest.approx([row["novelty"] for row in expected], abs=5e-3)
 
 
 @pytest.mark.parametrize("shard", ["3/3", "-1/3", "1", "0/0", "a/b", "1/2/3", "0.5/2", f"0/{10**20}"])

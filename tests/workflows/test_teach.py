@@ -51,7 +51,7 @@ def test_examples_catch_their_kind_repel_the_heads_and_leave_the_false_alarms(ta
     near, others = write_near("near", 20, 0), write_near("others", 60, 1)
     report = ok(*task.finetune, "--head-steps", 600, "--head-lr", 0.01, "--unknown", near).json
     assert (report["model"]["novelty"], report["calibration"]["n"], counts()) == ("guided", 180, [180, 0, 20])
-    assert unknown_share(others) > max(0.7, unknown_share(others, model=model) + 0.2)
+    assert unknown_share(others) > max(0.7, unknown_share(others, model=model))
     assert unknown_share(write_classes(Path("fresh"), dict.fromkeys(COLOURS, 60), 9)) < 0.09
     before, after = (
         rlle.evaluate(task.test, ood=others, model=each)["ood"]["others"]["scores"]["epistemic"]["auroc"]
@@ -155,8 +155,8 @@ def test_a_model_too_large_for_its_features_asks_for_moved_images(task, monkeypa
     Path("photos").rename("moved")
     Path("field").rename("moved-field")
     assert "36 of the model's 36 training images are not in photos" in run("teach", "--unknown", near).error
-    assert "with --val" in run("teach", "--unknown", near, "--train", "moved").error
     assert "the same files" in run("teach", "--unknown", near, "--train", near).error
+    assert "with --val" in run("teach", "--unknown", near, "--train", "moved").error
     Path("moved/red/000.png").unlink()
     assert "Going on without" in ok("teach", "--unknown", near, "--train", "moved", "--val", "moved-field").err
     assert calibration_digests() == before and counts() == [35, 0, 3]

@@ -88,7 +88,7 @@ def test_strays_among_field_images_do_not_calibrate(finetune):
 def test_each_product_is_judged_against_its_own_kind(finetune, boards, tiles):
     write_boards(boards, 14, 0)
     write_tiles(tiles, 60, 1)
-    ok(*finetune, Path(boards).parts[0])
+    ok(*finetune, Path(boards).parts[0], "--head-steps", 100, "--head-lr", 0.03)
     assert (load_checkpoint(Path("rlle.safetensors")).clusters is not None) == (boards == tiles)
     assert_that_it_inspects_boards()
     assert unknown_share(write_tiles("fresh-tiles", 40, 2)) <= 0.2

@@ -13,9 +13,7 @@ from typing import Any
 import timm
 import torch
 from torch import nn
-from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
-from torchvision.datasets import ImageFolder
 from transformers import AutoImageProcessor, AutoModel
 
 
@@ -74,37 +72,8 @@ class Pooled(nn.Module):
         return self.network(images).pooler_output
 
 
-def headless(name: str, weights: Path) -> nn.Module:
-    network = timm.create_model(name, checkpoint_path=weights)
-    network.reset_classifier(0)
-    return network
-
-
 def half_precision() -> torch.dtype:
     return torch.bfloat16 if torch.cuda.get_device_capability()[0] >= 8 else torch.float16
-
-
-def frozen_backbone_loop(name: str, folder: Path, epochs: int) -> nn.Module:
-    """Train a new last layer, passing every image through the frozen backbone in every epoch."""
-    torch.manual_seed(0)
-    backbone = timm.create_model(name, pretrained=True, num_classes=0).eval().requires_grad_(False)
-    images = ImageFolder(folder, transform_of(backbone))
-    head = nn.Linear(backbone.num_features, len(images.classes))
-    optimizer = torch.optim.AdamW(head.parameters(), 1e-3)
-    for _ in range(epochs):
-        for batch, labels in DataLoader(images, 32, shuffle=True, num_workers=2):
-            optimizer.zero_grad()
-            cross_entropy(head(backbone(batch)), labels).backward()
-            optimizer.step()
-    return nn.Sequential(backbone, head)
-
-
-@torch.no_grad()
-def accuracy(network: nn.Sequential, folder: Path) -> float:
-    images = ImageFolder(folder, transform_of(network[0]))
-    return sum((network(batch).argmax(1) == labels).sum().item() for batch, labels in DataLoader(images, 8)) / len(
-        images
-    )
 
 
 def bare_openvino(network: nn.Module, precision: str) -> Callable[[float], float]:

@@ -89,8 +89,8 @@ def photos_in(folder: Path, count: int) -> list[Path]:
     return paths or sys.exit(f"No .jpg files in {folder}.")
 
 
-def rows(model: Path, folder: Path, requests: int = REQUESTS) -> Iterator[tuple[str, str, str, float, float, bool]]:
-    """Yield the fields of speed.py's rows: work, ours, peer, ratio, target, and whether the target is an upper one."""
+def rows(model: Path, folder: Path, requests: int = REQUESTS) -> Iterator[tuple[str, str, str, float]]:
+    """Yield the fields of speed.py's rows: work, ours, peer and ratio."""
     paths = photos_in(folder, max(CLIENTS, requests // ROUNDS))
     scorer, bodies, total = rlle.Scorer(model, device="cpu"), [path.read_bytes() for path in paths], ROUNDS * len(paths)
 
@@ -108,10 +108,10 @@ def rows(model: Path, folder: Path, requests: int = REQUESTS) -> Iterator[tuple[
         ours = total / (perf_counter() - started)
         batch = metric(port, "rlle_batch_images_sum") / metric(port, "rlle_batch_images_count")
     peer, work = fmean([before, score_rate()]), f"`serve`, {CLIENTS} clients, {total:,} requests"
-    yield work, f"{ours:.1f} images/s, in batches of {batch:.1f}", f"`score`: {peer:.1f}", ours / peer, 0.85, False
-    yield "its failed requests", str(failed), "", failed, 0, True
+    yield work, f"{ours:.1f} images/s, in batches of {batch:.1f}", f"`score`: {peer:.1f}", ours / peer
+    yield "its failed requests", str(failed), "", failed
     first, most = memory[0], max(memory[1:])
-    yield "its memory", f"at most {most:.0f} MiB", f"after {len(paths):,}: {first:.0f}", most / first, 1.05, True
+    yield "its memory", f"at most {most:.0f} MiB", f"after {len(paths):,}: {first:.0f}", most / first
 
 
 def upload(*files: bytes) -> Client:

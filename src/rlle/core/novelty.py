@@ -18,7 +18,7 @@ from torch import Tensor
 
 from rlle.core.landmarks import Landmarks
 from rlle.core.patch_novelty import LEAST_PATCH_DEVIATION, PatchEvidence
-from rlle.core.scaling import Scaling, scores_among_the_others
+from rlle.core.scaling import Leaning, Scaling, scores_among_the_others
 from rlle.core.uncertainty import Uncertainty
 
 # The columns of the evidence. A model with examples of unknowns has one more: the resemblance to them.
@@ -28,7 +28,13 @@ USUAL_DISTANCE = 2.0
 LEAST_EPISTEMIC = 1e-300
 
 _UNKNOWN_VOTES = 3.0
-_LEAST_DEVIATION = 1e-6
+
+# Products under inspection may differ a hundredfold in their spread. A classifier's classes hardly do, and there a
+# class's own variance is mostly noise. Resemblance is not scaled by class, or the one that is like the examples, where
+# it matters, would count it least.
+_AMONG_PRODUCTS = Leaning(least_deviation=1e-6, own_columns=len(PARTS))
+_AMONG_CLASSES = replace(_AMONG_PRODUCTS, images_for_variance=50, slack=4.0)
+_OF_PATCHES = Leaning(LEAST_PATCH_DEVIATION)
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,10 @@ class Evidence:
     clusters: Tensor
     patches: PatchEvidence | None = None
     """For a model with a bank of patches."""
+
+    @property
+    def leaning(self) -> Leaning:
+        return _AMONG_PRODUCTS if self.patches else _AMONG_CLASSES
 
     def at(self, rows: Tensor) -> "Evidence":
         return Evidence(self.parts[rows], self.clusters[rows], self.patches and self.patches.at(rows))
@@ -58,10 +68,10 @@ class Scales:
 
     @classmethod
     def of(cls, evidence: Evidence) -> "Scales":
-        parts = Scaling.of(evidence.parts, evidence.clusters, _LEAST_DEVIATION)
+        parts = Scaling.of(evidence.parts, evidence.clusters, evidence.leaning)
         if evidence.patches is None:
             return cls(parts, None)
-        return cls(parts, Scaling.of(evidence.patches.column, evidence.clusters, LEAST_PATCH_DEVIATION))
+        return cls(parts, Scaling.of(evidence.patches.column, evidence.clusters, _OF_PATCHES))
 
     def to(self, dtype: torch.dtype) -> "Scales":
         return Scales(self.parts.to(dtype), self.patches and self.patches.to(dtype))
@@ -77,9 +87,9 @@ class Scales:
 def _standardised_by_the_others(evidence: Evidence) -> Evidence:
     patches = evidence.patches
     if patches:
-        scores = scores_among_the_others(patches.column, evidence.clusters, LEAST_PATCH_DEVIATION)
+        scores = scores_among_the_others(patches.column, evidence.clusters, _OF_PATCHES)
         patches = replace(patches, strangeness=scores[:, 0])
-    parts = scores_among_the_others(evidence.parts, evidence.clusters, _LEAST_DEVIATION)
+    parts = scores_among_the_others(evidence.parts, evidence.clusters, evidence.leaning)
     return Evidence(parts, evidence.clusters, patches)
 
 

@@ -9,9 +9,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-# A cluster leans towards all images as if it had this many more of those.
-_PRIOR_FOR_MEAN = 3
-_PRIOR_FOR_VARIANCE = 10
+_IMAGES_FOR_MEAN = 3
+
+
+@dataclass(frozen=True)
+class Leaning:
+    """How a cluster borrows from all images. Its mean counts as if it had three more of those."""
+
+    least_deviation: float
+    images_for_variance: int = 10
+    slack: float = 1.0
+    """Its variance may be this many times further from its own images' than chance explains."""
+    own_columns: int | None = None
+    """Any further columns mean the same in every cluster."""
 
 
 @dataclass(frozen=True)
@@ -22,9 +32,9 @@ class Scaling:
     deviation: Tensor
 
     @classmethod
-    def of(cls, values: Tensor, clusters: Tensor, least_deviation: float) -> "Scaling":
+    def of(cls, values: Tensor, clusters: Tensor, leaning: Leaning) -> "Scaling":
         """Fit on `values` [images, columns], whose `clusters` are [images]."""
-        return _leaning(_Moments.of(values, clusters), _Moments.of_all(values), least_deviation)
+        return _usual(_Moments.of(values, clusters), _Moments.of_all(values), leaning)
 
     def at(self, clusters: Tensor) -> "Scaling":
         """Return one row for each of the `clusters`."""
@@ -39,12 +49,12 @@ class Scaling:
         return Scaling(self.mean.to(dtype), self.deviation.to(dtype))
 
 
-def scores_among_the_others(values: Tensor, clusters: Tensor, least_deviation: float) -> Tensor:
+def scores_among_the_others(values: Tensor, clusters: Tensor, leaning: Leaning) -> Tensor:
     """Scale each image by the others alone, so that it ranks like an image that the fit never saw."""
     if len(values) < 3:
-        return Scaling.of(values, clusters, least_deviation).scores(values, clusters)
+        return Scaling.of(values, clusters, leaning).scores(values, clusters)
     own = _Moments.of(values, clusters).at(clusters).without(values)
-    usual = _leaning(own, _Moments.of_all(values).without(values), least_deviation)
+    usual = _usual(own, _Moments.of_all(values).without(values), leaning)
     return (values - usual.mean) / usual.deviation
 
 
@@ -85,14 +95,20 @@ class _Moments:
         return _Moments(self.freedom, self.mean - offsets / others, squares)
 
 
-def _leaning(own: _Moments, overall: _Moments, least_deviation: float) -> Scaling:
-    mean = (own.count * own.mean + _PRIOR_FOR_MEAN * overall.mean) / (own.count + _PRIOR_FOR_MEAN)
-    variance = (own.squares + _PRIOR_FOR_VARIANCE * overall.variance) / (own.freedom + _PRIOR_FOR_VARIANCE)
+def _usual(own: _Moments, overall: _Moments, leaning: Leaning) -> Scaling:
+    mean = (own.count * own.mean + _IMAGES_FOR_MEAN * overall.mean) / (own.count + _IMAGES_FOR_MEAN)
+    borrowed = leaning.images_for_variance
+    variance = (own.squares + borrowed * overall.variance) / (own.freedom + borrowed)
     # By about this factor a sample's variance falls short one time in twenty.
     freedom = own.freedom.clamp_min(1)
-    factor = (1.64 * (2 / freedom).sqrt() + 1.5 / freedom).exp()
+    chance = (1.64 * (2 / freedom).sqrt() + 1.5 / freedom).exp()
+    factor = leaning.slack * chance
     has_a_say = own.freedom >= 3
     variance = torch.where(has_a_say, variance.clamp(own.variance / factor, own.variance * factor), variance)
     standard_error = (variance / own.count.clamp_min(1)).sqrt()
     mean = torch.where(has_a_say, mean.clamp(own.mean - standard_error, own.mean + standard_error), mean)
-    return Scaling(mean, variance.sqrt().clamp_min(least_deviation))
+    if leaning.own_columns is not None:
+        shared = slice(leaning.own_columns, None)
+        mean[:, shared] = overall.mean[:, shared]
+        variance[:, shared] = overall.variance[:, shared]
+    return Scaling(mean, variance.sqrt().clamp_min(leaning.least_deviation))

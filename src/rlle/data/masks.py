@@ -11,6 +11,7 @@ from PIL import Image
 
 from rlle.data.images.pixels import Decoding
 from rlle.data.items import BrokenItem, Item, sample_rows
+from rlle.data.marks import reviewed_digest
 from rlle.data.pages import without_page
 from rlle.errors import UnreadableImageError, listing
 from rlle.runtime.events import log
@@ -54,7 +55,7 @@ def _named_after_others(items: Sequence[Item]) -> list[Item]:
     """Return `a.png` beside `a.jpg`, `a_mask.png` beside `a.png`, and `masks/a.png` where another folder has an `a`."""
     twins: dict[tuple[str, str], list[Item]] = defaultdict(list)
     for item in items:
-        if isinstance(item, BrokenItem):
+        if isinstance(item, BrokenItem) or reviewed_digest(item):  # A person has seen that one.
             continue
         folder, name = os.path.split(without_page(item.path).replace("#", "/"))
         stem, suffix = os.path.splitext(name)  # noqa: PTH122

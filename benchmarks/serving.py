@@ -213,7 +213,7 @@ def main() -> None:
         print_bounds(arguments.model, arguments.folder)
     if arguments.only != "bounds":
         print("\n| Work | Result | Against | Ratio |\n|---|---|---|---|")
-        for work, ours, peer, ratio, *_ in rows(arguments.model, arguments.folder, arguments.requests):
+        for work, ours, peer, ratio in rows(arguments.model, arguments.folder, arguments.requests):
             print(f"| {work} | {ours} | {peer} | {ratio:.2f} |", flush=True)
 
 

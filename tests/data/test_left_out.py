@@ -9,9 +9,10 @@ import pytest
 from helpers import COLOURS, encode, ok, picture, run
 from PIL import Image
 
-from rlle.data.items import BrokenItem
+from rlle.data.items import BrokenItem, FileItem
 from rlle.data.labels import EXAMPLE
 from rlle.data.listing import listed
+from rlle.data.marks import HEADER, written_hash
 from rlle.data.opening import open_source
 from rlle.errors import InputError
 
@@ -144,6 +145,14 @@ def test_masks_are_left_out_unless_the_source_is_exact(photo, mask, caplog):
     assert len(labels("d:exact")) == 12 and not caplog.text
     assert {item.path: item.label for item in listed(open_source("d", "train"))} == photos
     assert "6 images of d that look like masks" in caplog.text and "write 'd:exact'" in caplog.text
+
+
+def test_a_picture_that_a_person_marked_is_never_taken_for_a_mask():
+    write("d/1.jpg d/2.jpg d/3.jpg", PHOTO)
+    write("d/1.png d/2.png d/3.png", MASK)
+    rows = [f"{file},a,{written_hash(FileItem(str(file), None).digest())}" for file in sorted(Path("d").iterdir())]
+    Path("labels.csv").write_text("\n".join([HEADER, *rows]))
+    assert len(listed(open_source("labels.csv"))) == 6
 
 
 def test_masks_in_an_archive_are_left_out():

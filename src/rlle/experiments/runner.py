@@ -117,7 +117,8 @@ class Runner:
         return path
 
     def scorer(self, model: Path) -> Scorer:
-        return Scorer.from_settings(ScorerSettings(model=str(model), **self._runtime.model_dump()))
+        """No protocol counts verdicts, so the rate is one that any calibration can give."""
+        return Scorer.from_settings(ScorerSettings(model=str(model), false_alarm=0.5, **self._runtime.model_dump()))
 
     def _path(self, kind: str, name: str, inputs: Document, suffix: str) -> Path:
         # A recipe names only what differs from the defaults, so those and the code are part of the key too.

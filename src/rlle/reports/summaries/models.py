@@ -53,7 +53,6 @@ def finetune_summary(report: schema.CalibrateReport) -> RenderableType:
         [
             *_model_facts(report["model"]),
             *_framing_fact(report),
-            *([("Set aside", listing(report["strays"], 3))] if report["strays"] else []),
             ("Novelty", report["model"]["novelty"]),
             ("Out of fold" if (report["model"]["calibration"] or {}).get("out_of_fold") else "Held out", quality),
             ("Automated", f"{percent(held['ok_share'])} of them are ok{errors}"),
@@ -127,7 +126,7 @@ def _model_facts(model: schema.ModelInfo) -> list[tuple[str, str]]:
     if training["taught"] or training["unknown"]:
         facts.append(("Taught", f"{training['taught']:,} of those images, and {training['unknown']:,} unknowns"))
     if training["strays"]:
-        facts.append(("Strays", f"{training['strays']:,} images, which neither train nor calibrate"))
+        facts.append(("Strays", f"{training['strays']:,} of the images, set aside"))
     if training["corrected"]:
         facts.append(("Corrected", f"{training['corrected']:,} of the labels"))
     if training["repulsion"] and heads_matter:

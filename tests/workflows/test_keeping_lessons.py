@@ -220,3 +220,63 @@ def test_saving_a_loaded_network_keeps_its_own_predictions(task):
 def test_thousands_of_like_frames_are_one_group():
     features = torch.cat([torch.ones(1500, 8), -torch.ones(1, 8)]) + 1e-3 * torch.randn(1501, 8)
     assert sorted(map(len, _clusters(features, reach=0.1))) == [1, 1500]
+
+
+def test_the_whole_training_folder_does_not_undo_corrections_but_a_named_image_does(taught):
+    rlle.teach(unknown="photos/green/001.png")
+    before = answers()
+    write_classes(Path("more"), {"red": 1}, 11)
+    added = shutil.copy("more/red/000.png", "photos/red/100.png")
+    assert "2 images keep the label" in ok("teach", "photos").err
+    assert {key: value for key, value in answers().items() if key != digest(added)} == before
+    Path("fix.csv").write_text("path,label\nphotos/red/000.png,red\n")
+    assert rlle.teach("fix.csv")["taught"]["corrected"] == 1
+
+
+def test_lessons_on_calibration_images_outlive_a_rerun_and_their_strays_never_train(task, new):
+    val = write_classes(Path("val"), dict.fromkeys(COLOURS, 10), 7)
+    stray = shutil.copy(task.strange / "000.png", val / "red/odd.png")
+    assert stray.as_posix() in ok(*new[:-2], "--val", val).json["strays"]
+    Path("fix.csv").write_text("path,label\nval/red/000.png,blue\nval/red/001.png,unknown\n")
+    rlle.teach("fix.csv")
+    for flags in (["--data", "photos", "--val", val], ["--model", MODEL]):
+        ok("finetune", *QUICK, *flags)
+        assert [answers()[digest(f"val/red/00{number}.png")][0] for number in (0, 1)] == ["blue", "unknown"]
+    assert table_of().get(digest(stray)) is None
+
+
+def test_new_heads_learn_their_labels_although_a_kept_network_was_taught_images_without(task, empty_cache):
+    ok("finetune", *task.backbone, *QUICK, "--data", task.test, "--classes", class_list(), "--holdout", 0.6)
+    assert rlle.info()["keeps_layer"]
+    rlle.teach(write_classes(Path("lesson"), {"red": 2}, 5))
+    result = ok("finetune", "--model", MODEL, "--new-heads", "--head-steps", 200, "--head-lr", 0.01, "-o", "new")
+    assert "Leaving out 2 images that the model has no label for" in result.err
+    assert rlle.evaluate(task.train, model="new")["in_distribution"]["accuracy"] > 0.9
+
+
+def class_list():
+    Path("classes.txt").write_text("\n".join(COLOURS))
+    return "classes.txt"
+
+
+def test_forgetting_a_file_spares_an_earlier_one_of_that_name(task, new):
+    ok(*new)
+    for number in (0, 1):
+        rlle.teach(unknown=shutil.copy(task.strange / f"00{number}.png", "latest.png"))
+    assert rlle.teach(forget="latest.png")["taught"]["forgotten"] == 1
+    assert [row.digest for row in table_of().having(Role.UNKNOWN)] == [digest(task.strange / "000.png")]
+
+
+def test_good_parts_in_a_folder_of_another_name_stay_one_class(task, empty_cache):
+    ok("finetune", *task.backbone, *QUICK, "--novelty", "local", "--data", task.train / "red")
+    rlle.teach(write_classes(Path("lesson"), {"red": 2, "blue": 8}, 5))
+    shutil.copytree(task.train / "red", "second-try")
+    assert sorted(ok("finetune", *QUICK, "--data", "second-try").json["model"]["classes"]) == ["blue", "red"]
+
+
+def test_a_taught_model_that_cannot_be_loaded_is_not_replaced_unasked(new, taught):
+    content = bytearray(MODEL.read_bytes())
+    content[-1] ^= 1
+    MODEL.write_bytes(content)
+    assert "It has been taught" in run(*new).error and MODEL.read_bytes() == content
+    ok(*new, "-o", MODEL)

@@ -109,7 +109,7 @@ class Checkpoint:
 
     @cached_property
     def table(self) -> ImageTable | None:
-        """None for formats 1 and 2, and for a model that rlle has not trained."""
+        """None for formats 1 and 2, for a model to hand on, and for one that rlle has not trained."""
         if self.stored_table is None:
             return None
         try:
@@ -237,7 +237,7 @@ class Checkpoint:
 
     @property
     def _is_out_of_fold(self) -> bool:
-        """`calibrate` trains no heads, so it predicts even a training image with the model's own."""
+        """After `calibrate`, the user's images set the threshold."""
         if self.stored_table is None or (self.history and self.history[-1].command == "calibrate"):
             return False
         return bool(self.stored_table.having([Role.CROSS_FITTED]).any())

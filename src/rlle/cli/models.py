@@ -42,7 +42,7 @@ def teach(
 ) -> None:
     """Add images, corrections, classes or unknowns to a model, or forget images.
 
-    The backbone stays as it is, and the earlier images are not needed. What the model was taught earlier is kept.
+    The backbone stays as it is. What the model was taught earlier is kept.
     """
     report = rlle.teach(*sources or (), **given(options))
     finish_with_report(report, teach_summary(report), saved=bool(options["report"]), skip_unreadable=skip_unreadable)

@@ -1,6 +1,6 @@
 """What `finetune --model` takes over: the lessons, the groups and the calibration images, or else all the images."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -32,7 +32,8 @@ class Past:
 
     @property
     def groups(self) -> str:
-        return self.model.training.groups if self.model.training else ""
+        assert self.model.training is not None
+        return self.model.training.groups
 
     def remembering(self, row: Row) -> Row:
         """Give a row of the new run what the model knew of that image."""
@@ -55,7 +56,8 @@ def take_over(
     remember_places(model, path)
     table = located(model.table or ImageTable())
     from_the_field = [row for row in table.having(Role.HELD_OUT) if _is_from_the_field(row, model)]
-    others = table.without(from_the_field)
+    their_strays = [row for row in table.having(Role.STRAY) if row.added_by == AddedBy.CALIBRATE]
+    others = table.without([*from_the_field, *their_strays])
     if items.calibration or settings.holdout:
         from_the_field = [replace(row, role=Role.IDLE) for row in from_the_field if row.is_a_lesson]
         others = others.put(from_the_field)
@@ -119,25 +121,28 @@ def _with_taught_labels(items: Listed, table: ImageTable, workers: int) -> tuple
     """Also return the digests of all that the user named."""
     named = [*items.training, *items.examples, *items.calibration]
     digests = dict(zip(named, digests_of(named, workers, items.name), strict=True))
-    training = []
     examples = list(items.examples)
     overruled = []
-    for item in items.training:
-        digest = digests[item]
-        row = table.get(digest) if isinstance(digest, bytes) else None
-        taught = row if row and row.is_taught and row.is_a_lesson else None
-        if taught and taught.role == Role.UNKNOWN:
-            examples.append(replace(item, label=None))
-            overruled.append(item.path)
-        elif taught and taught.label and item.label and taught.label != canonical(item.label):
-            training.append(replace(item, label=taught.label))
-            overruled.append(item.path)
-        else:
-            training.append(item)
+
+    def as_taught(source: Sequence[Item]) -> Iterator[Item]:
+        for item in source:
+            digest = digests[item]
+            row = table.get(digest) if isinstance(digest, bytes) else None
+            taught = row if row and row.is_taught and row.is_a_lesson else None
+            if taught and taught.role == Role.UNKNOWN:
+                examples.append(replace(item, label=None))
+                overruled.append(item.path)
+            elif taught and taught.label and item.label and taught.label != canonical(item.label):
+                yield replace(item, label=taught.label)
+                overruled.append(item.path)
+            else:
+                yield item
+
+    items = replace(items, training=list(as_taught(items.training)), calibration=list(as_taught(items.calibration)))
     if overruled:
         log.info("%d images keep the label that `rlle teach` gave them: %s.", len(overruled), listing(overruled, 3))
     given = {digest for digest in digests.values() if isinstance(digest, bytes)}
-    return replace(items, training=training, examples=examples), given
+    return replace(items, examples=examples), given
 
 
 def _in_step_with(rows: list[Row], items: Listed, *, unlabelled: bool) -> list[Row]:

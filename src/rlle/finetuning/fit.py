@@ -172,6 +172,7 @@ def _train(
     classifier = model.classifier
     pool = Pool.of(table, settings)
     labels = labels_of(pool.training, classifier.classes) if model.kind.learns_labels else None
+    assert labels is not None or not model.kind.learns_labels
     earlier = model.training.head_training if model.training else None
     know_the_folds = any(row.learnt_by == LearntBy.HEADS and row.group in folds for row in table)
     trained = train_heads(classifier.heads, pool, labels, settings, device, {} if know_the_folds else folds)

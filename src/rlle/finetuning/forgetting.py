@@ -28,14 +28,16 @@ def rows_to_forget(sources: Sequence[str], table: ImageTable, workers: int) -> l
     for source in sources:
         place = os.path.abspath(source)
         below = (place + os.sep, f"{place}#")
-        found = [row for path, own in by_place.items() if path == place or path.startswith(below) for row in own]
-        items = _items_of(source, may_be_gone=bool(found))
+        places = {path for path in by_place if path == place or path.startswith(below)}
+        items = _items_of(source, may_be_gone=bool(places))
+        found = []
         for item, digest in zip(items, digests_of(items, workers, source), strict=True):
-            found += (
-                filter(None, [table.get(digest)])
-                if isinstance(digest, bytes)
-                else by_place.get(os.path.abspath(item.path), [])
-            )
+            if not isinstance(digest, bytes):
+                places.add(os.path.abspath(item.path))
+            elif known := table.get(digest):
+                found.append(known)
+                places.discard(os.path.abspath(item.path))  # Others may have had its name before.
+        found += [row for path in sorted(places) for row in by_place.get(path, [])]
         if not found:
             raise InputError(f"The model has no image of {source}, so there is nothing to forget. Check the path.")
         rows |= {row.digest: row for row in found}

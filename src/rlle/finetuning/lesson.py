@@ -77,7 +77,9 @@ def compare_with(table: ImageTable, given: Sequence[Row], model: Checkpoint) -> 
     """Find what is new to the model in the `given` rows."""
     rows = []
     checked = []
+    overruled = []
     corrected = 0
+    classes = set(map(canonical, model.classifier.classes))
     # Nobody has looked at each image of a source that holds most of the model's data, and some new images.
     known = [row for row in given if table.get(row.digest) and not reviewed_digest(row.as_item())]
     unseen = {row.digest for row in known} if 2 * len(known) > len(table.having(*TRAINS)) else set()
@@ -90,12 +92,19 @@ def compare_with(table: ImageTable, given: Sequence[Row], model: Checkpoint) -> 
         elif _says_the_same(old, new) and (old.role != Role.STRAY or new.digest in unseen):
             if not (old.is_a_lesson or old.role == Role.UNKNOWN or new.digest in unseen):
                 checked.append(replace(old, checked=True))
+        elif new.digest in unseen and _would_undo_a_correction(old, new, classes):
+            overruled.append(new.path)
         else:
             is_correction = _is_correction(old, new)
             rows.append(replace(_updated(old, new), corrected=old.corrected or is_correction))
             corrected += is_correction
-    labels = {row.label for row in rows if row.label}
-    return Lesson(rows, corrected, sorted(labels - set(map(canonical, model.classifier.classes))), checked)
+    if overruled:
+        log.info(
+            "%d images keep the label that an earlier lesson gave them: %s. To change it, teach them alone.",
+            len(overruled),
+            listing(overruled, 3),
+        )
+    return Lesson(rows, corrected, sorted({row.label for row in rows if row.label} - classes), checked)
 
 
 def with_lesson(table: ImageTable, lesson: Lesson, model: Checkpoint, *, holdout: float, seed: int) -> ImageTable:
@@ -195,6 +204,12 @@ def _says_the_same(old: Row, new: Row) -> bool:
         return old.role == new.role
     labels = {old.label, *(repeat.label for repeat in old.repeats)}
     return old.role != Role.IDLE and (new.label is None or labels == {new.label})
+
+
+def _would_undo_a_correction(old: Row, new: Row, classes: set[str]) -> bool:
+    """A label that is new to the model renames a class."""
+    was_answered = old.corrected or old.role == Role.UNKNOWN
+    return was_answered and new.role != Role.UNKNOWN and (new.label is None or new.label in classes)
 
 
 def _is_correction(old: Row, new: Row) -> bool:

@@ -19,8 +19,7 @@ def with_one_class(items: Listed, settings: FinetuneSettings, model: Checkpoint 
         model: The one that the run starts from.
     """
     if not class_counts(items.training) and _is_one_class(items, settings, model):
-        is_taught_one = model and model.kind is Kind.ONE_CLASS and model.training and model.training.taught
-        name = model.classifier.classes[0] if model and is_taught_one else class_name_of(items.name)
+        name = _class_name(items.name, model)
         log.info(
             "%s has no classes, so its images are all taken for %s. For several, use subfolders.", items.name, name
         )
@@ -29,6 +28,17 @@ def with_one_class(items: Listed, settings: FinetuneSettings, model: Checkpoint 
     if len(classes) == 1 and not class_counts(items.calibration):
         items = replace(items, calibration=with_label(items.calibration, classes[0]))
     return items
+
+
+def _class_name(source: str, model: Checkpoint | None) -> str:
+    """Lessons carry over under their labels, so another name for the good parts would make them two classes."""
+    name = class_name_of(source)
+    if model is None or model.training is None or name in model.classifier.classes:
+        return name
+    lessons = [step for step in model.history if step.command == "teach"]
+    added = {each for step in lessons for each in step.new_classes}
+    own = [each for each in model.classifier.classes if each not in added] or model.classifier.classes
+    return own[0] if len(own) == 1 and (lessons or model.training.taught) else name
 
 
 def _is_one_class(items: Listed, settings: FinetuneSettings, model: Checkpoint | None) -> bool:

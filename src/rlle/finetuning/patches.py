@@ -183,7 +183,7 @@ def with_changed_bank(
 
 
 def _measured_again(rows: Sequence[Row], measure: Measure, old: Checkpoint, places: Places, workers: int) -> list[Row]:
-    """A distance to the old bank is too large, and would lift the threshold. So such a row no longer sets it."""
+    """A distance to the old bank would misplace the threshold. So a row that can't be measured no longer sets it."""
     measured = [measure.again(row) for row in rows if row.patches is not None]
     lacking = [row for row in rows if row.patches is None]
     if lacking and 2 * len(measured) < min(len(rows), MOST_WITH_PATCHES):

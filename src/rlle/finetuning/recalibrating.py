@@ -121,8 +121,8 @@ def _with_earlier_evidence(
 
 
 def _merged(old: Row, new: Row, classes: set[str]) -> Row:
-    """A label that `teach` gave overrules the source's."""
-    keeps_label = old.label in classes and (old.is_taught or new.label is None)
+    """A label that `teach` gave or confirmed overrules the source's."""
+    keeps_label = old.label in classes and (old.is_taught or old.checked or new.label is None)
     return replace(
         old,
         role=Role.HELD_OUT,

@@ -19,11 +19,16 @@ def check_replacement(output: Path, kept: Callable[[], Answers] = dict, *, is_na
 
     `kept` gives what the new model will have. It is called only if the file holds lessons.
     """
-    lessons = _lessons_in(output)
+    try:
+        lessons = _lessons_in(output)
+    except InputError as error:
+        if is_named:
+            return
+        raise InputError(f"{error} It has been taught, so to replace it, name it with -o.") from error
     if not lessons:
         return
     answers = kept()
-    lost = sum(row.digest not in answers or answers[row.digest] != _answer(row) for row in lessons)
+    lost = sum(not _is_kept(row, answers) for row in lessons)
     if not lost:
         return
     finding = f"{output} was taught {lost:,} image{'s' * (lost > 1)} that the new model lacks"
@@ -39,19 +44,29 @@ def answers_in(table: ImageTable | None) -> Answers:
     return {row.digest: _answer(row) for row in table or () if row.role != Role.REPULSION}
 
 
+def _is_kept(lesson: Row, answers: Answers) -> bool:
+    """A network that keeps its predictions was only told that the image is known, so any label agrees."""
+    if lesson.digest not in answers:
+        return False
+    answer = answers[lesson.digest]
+    return answer == _answer(lesson) or (_answer(lesson) is None and answer != EXAMPLE)
+
+
 def _answer(row: Row) -> str | None:
     return EXAMPLE if row.role == Role.UNKNOWN else row.label
 
 
 def _lessons_in(path: Path) -> list[Row]:
+    if not path.is_file():
+        return []
     try:
-        metadata = read_metadata(path) if path.is_file() else None
-        record = metadata and metadata.training
-        if not metadata or not record:
-            return []
-        was_taught = any(step.command == "teach" for step in metadata.history)
-        if not (was_taught or record.taught or record.corrected or (record.unknown and not metadata.history)):
-            return []
-        return [row for row in load_checkpoint(path).table or () if row.is_a_lesson]
+        metadata = read_metadata(path)
     except InputError:  # The output may be any file.
         return []
+    record = metadata.training
+    if not record:
+        return []
+    was_taught = any(step.command == "teach" for step in metadata.history)
+    if not (was_taught or record.taught or record.corrected or (record.unknown and not metadata.history)):
+        return []
+    return [row for row in load_checkpoint(path).table or () if row.is_a_lesson]

@@ -20,7 +20,7 @@ from rlle.data.images.pixels import Decoding
 from rlle.data.items import Item
 from rlle.data.labels import class_counts, training_classes
 from rlle.data.names import canonical
-from rlle.errors import InputError, UnreadableImageError
+from rlle.errors import InputError, UnreadableImageError, listing
 from rlle.finetuning.continuing import Past, take_over
 from rlle.finetuning.one_class import with_one_class
 from rlle.finetuning.own_classes import knows_classes, with_named_outputs
@@ -31,6 +31,7 @@ from rlle.models.building import HeadlessBackbone, linear_layer, load_headless
 from rlle.models.ensemble import Classifier
 from rlle.models.last_stage import LastStage, find_last_stage
 from rlle.models.members import members_of
+from rlle.runtime.events import log
 from rlle.settings import DEFAULT_BACKBONE, BackboneSettings, FinetuneSettings, model_path
 
 # From scratch, images up to the first size keep it, and larger ones get the second.
@@ -86,8 +87,18 @@ def load_task(settings: FinetuneSettings, sources: TrainingSources, workers: int
     classes = _classes(settings, items.training, items.name)
     _check_flags(settings, len(classes))
     if model is None or settings.backbone:
-        return replace(_with_backbone(settings, items, classes), past=past)
-    return replace(_with_checkpoint(settings, model, items, classes), past=past)
+        task = _with_backbone(settings, items, classes)
+    else:
+        task = _with_checkpoint(settings, model, items, classes)
+    return replace(task, past=past, items=_with_labels(task.items) if task.kind.learns_labels else task.items)
+
+
+def _with_labels(items: Listed) -> Listed:
+    """A network that kept its predictions may have been taught images without their labels."""
+    unlabelled = [item.path for item in items.training if item.label is None]
+    if unlabelled:
+        log.warning("Leaving out %d images that the model has no label for: %s.", len(unlabelled), listing(unlabelled))
+    return replace(items, training=[item for item in items.training if item.label is not None])
 
 
 def _known_classes(settings: FinetuneSettings, model: Checkpoint | None) -> list[str]:

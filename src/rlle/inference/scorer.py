@@ -204,7 +204,7 @@ class Scorer:
         return ScoredImages(source, features.items, prediction, decisions, labels, others, self.trained_on(features))
 
     def trained_on(self, images: Images) -> int | None:
-        """Count the images that the model trained on, or was given as examples. Formats 1 and 2 can't tell."""
+        """Count the images that the model trained on, or was given as examples. That takes its table."""
         return None if self._trained_on is None else sum(digest in self._trained_on for digest in images.digests)
 
     def warn_of_limits(self) -> None:

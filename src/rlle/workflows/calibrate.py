@@ -65,7 +65,7 @@ def calibrate(data: PathLike, **options: Unpack[CalibrateOptions]) -> CalibrateR
     warn_of_limits(result.checkpoint, scorer.settings)
     if settings.false_alarm != DEFAULT_FALSE_ALARM:
         log.info("The rate is not stored: give --false-alarm %g to `rlle score` too.", settings.false_alarm)
-    trained_on = 0 if scorer.checkpoint.stored_table else None  # Formats 1 and 2 can't tell.
+    trained_on = 0 if scorer.checkpoint.stored_table else None  # Without its table, it can't tell.
     targets = {"false_alarm": settings.false_alarm, "coverage": settings.coverage}
     report: CalibrateReport = {
         **header(result.checkpoint, output, scorer.compute, **targets),

@@ -42,7 +42,7 @@ from rlle.settings.keywords import TeachOptions
 def teach(*sources: PathLike, **options: Unpack[TeachOptions]) -> TeachReport:
     """Add labelled images, corrections, classes and examples of unknowns to a model, or forget images; save it.
 
-    The backbone does not change, and the model's earlier images are not needed.
+    The backbone does not change. The model's earlier images are needed only if its file lacks their features.
 
     Args:
         sources: Labelled images, such as the `labels.csv` of `review`. The label `unknown` marks an example of one.
@@ -142,11 +142,12 @@ def _finish_forgetting(rows: Sequence[Row], new: Checkpoint, path: Path, output:
         has_branch = bool(new.classifier.origin.architecture.branch)
         log.warning(
             "The %s trained on %d of them, and its weights still carry that. To be rid of it, run `rlle finetune "
-            "--model %s%s`.",
+            "--model %s%s -o %s`.",
             "branch" if has_branch else "backbone",
             learnt,
             output,
             "" if has_branch else " --backbone NAME",
+            output,
         )
 
 

@@ -101,7 +101,7 @@ def test_the_tutorial_ends_with_a_taught_model_that_serves(task):
     assert [step["command"] for step in taught["history"]] == ["finetune", "teach"]
     assert taught["training"]["unknown"] > 0
     assert f"x-model-id: {taught['id']}" in last_answer
-    assert {file.read_bytes() for file in strange} <= {file.read_bytes() for file in Path("inbox").iterdir()}
+    assert {file.read_bytes() for file in strange} <= {file.read_bytes() for file in Path("inbox").glob("*.*")}
 
 
 def test_the_inspection_guide_finds_spots_and_bounds_their_escapes():

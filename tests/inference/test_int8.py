@@ -78,5 +78,6 @@ def test_a_calibration_in_the_other_kind_of_precision_is_named(task, transformer
         ok("calibrate", "--data", task.test, "--model", transformer.model, "-o", "rlle.safetensors", *INT8)
     )
     assert MISMATCH not in said(ok("score", task.test, *INT8))
+    assert ok("drift", task.test).json["environment"]["precision"] == "int8"
     for command in (["score", task.test], ["drift", task.test], ["teach", "--unknown", task.strange]):
-        assert "Add --precision int8" in said(ok(*command))
+        assert "Add --precision int8" in said(ok(*command, "--precision", "fp32"))

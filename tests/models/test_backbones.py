@@ -252,13 +252,14 @@ def test_the_default_backbone_gives_transformers_own_tokens_and_needs_no_flag(pu
     command = ["finetune", "--data", write_classes(Path("d"), {"red": 3, "blue": 3}, 0), "--method", "lle"]
     assert ok(*command).json["model"]["backbone"]["loaded"] == "hf:facebook/dinov2-small"
     assert "Continuing rlle.safetensors. To start afresh" in ok(*command).err
-    inputs = transformers.AutoImageProcessor.from_pretrained(folder)(PHOTO, return_tensors="pt")["pixel_values"]
+    photo = PHOTO.crop((0, 0, 288, 240))  # No longer than the training pictures, or it would be squashed.
+    inputs = transformers.AutoImageProcessor.from_pretrained(folder)(photo, return_tensors="pt")["pixel_values"]
     classifier, theirs = rlle.load(), transformers.Dinov2Model.from_pretrained(folder)
     with torch.no_grad():
         output = theirs(inputs, output_hidden_states=True)
         expected = torch.cat([output.pooler_output, theirs.layernorm(output.hidden_states[9])[:, 1:].mean(1)], dim=1)
         torch.testing.assert_close(classifier.features(inputs), expected, atol=1e-3, rtol=1e-3)
-    assert_same_pixels(classifier.preprocess(PHOTO), inputs[0], std=0.224)
+    assert_same_pixels(classifier.preprocess(photo), inputs[0], std=0.224)
 
 
 @pytest.mark.hub

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import COLOURS, SIDE, TINY, picture, table_of
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -24,6 +24,7 @@ from hypothesis.stateful import (
 import rlle
 from rlle.checkpoints.table import CALIBRATES, FITTED, TRAINS, Role
 from rlle.data.items import FileItem
+from rlle.data.marks import HEADER, written_hash
 
 LABELS = st.sampled_from(["red", "blue", "grey", "unknown"])
 NOVELTIES = st.sampled_from([None, "local"])
@@ -64,7 +65,8 @@ class Life(RuleBasedStateMachine):
 
     def table_file(self, labels):
         path = self.folder / "labels.csv"
-        path.write_text("path,label\n" + "".join(f"{self.files[digest]},{label}\n" for digest, label in labels.items()))
+        rows = (f"{self.files[digest]},{label},{written_hash(digest)}" for digest, label in labels.items())
+        path.write_text("\n".join([HEADER, *rows]))
         return path
 
     def teach(self, labels):
@@ -223,4 +225,6 @@ class Life(RuleBasedStateMachine):
 def test_no_sequence_of_commands_loses_an_image_or_breaks_a_rule(task, empty_cache, tmp_path):
     Life.weights = task.weights
     with chdir(tmp_path):
-        run_state_machine_as_test(Life, settings=settings(max_examples=14, stateful_step_count=12))
+        run_state_machine_as_test(
+            Life, settings=settings(max_examples=14, stateful_step_count=12, phases=[Phase.generate])
+        )

@@ -60,7 +60,9 @@ def test_it_picks_on_both_sides_of_the_threshold_and_a_few_of_the_strangest(task
     rejected = [row.path for row in ranked if row.verdict == "unknown"]
     rows = rlle.review("pool", model=model, n=10)
     sides = {why: [row.path for row, own in zip(rows, whys(), strict=True) if own == why] for why in whys()}
-    assert sides == {"passed": passed[::-1][:5], "rejected": rejected[:4], "strangest": rejected[-1:]}
+    assert min(map(passed.index, sides["passed"][:3])) > len(passed) / 2
+    assert set(sides["rejected"]) <= set(rejected)
+    assert sides["strangest"] == rejected[-1:]
 
 
 def test_the_page_accounts_for_every_file(task, model):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 _IMAGES_FOR_MEAN = 3
+_LEAST_RELATIVE_DEVIATION = 1e-4  # Below that, an export's rounding to float32 would count as novelty.
 
 
 @dataclass(frozen=True)
@@ -111,4 +112,5 @@ def _usual(own: _Moments, overall: _Moments, leaning: Leaning) -> Scaling:
         shared = slice(leaning.own_columns, None)
         mean[:, shared] = overall.mean[:, shared]
         variance[:, shared] = overall.variance[:, shared]
-    return Scaling(mean, variance.sqrt().clamp_min(leaning.least_deviation))
+    least = (_LEAST_RELATIVE_DEVIATION * mean.abs()).clamp_min(leaning.least_deviation)
+    return Scaling(mean, variance.sqrt().maximum(least))

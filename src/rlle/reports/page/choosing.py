@@ -62,16 +62,17 @@ def choose_new(pool: Source, training: Features, scorer: Scorer, count: int) -> 
 
     new = fresh.without_repeats()
     scored = scorer.score_set(new, pool.name)
-    assert scored.unknown is not None
-    order = in_order_of_worth(scored.prediction.novelty, scored.unknown)
-    worth = worth_of(order)
-    anchors = checkpoint.landmarks.anchors if checkpoint.landmarks else None
+    assert scored.decisions.p_values is not None
     features = checkpoint.classifier.heads.network_features(new.values)
+    sides = in_order_of_worth(
+        scored.prediction.novelty, scored.decisions.p_values, features, scorer.settings.false_alarm
+    )
+    worth = worth_of(sides)
+    anchors = checkpoint.landmarks.anchors if checkpoint.landmarks else None
     stands_for = representatives(worth, features, count, anchors, groups_of_shots(new, worth, count, scorer))
     shown = new.at(list(stands_for))
     paths = _paths_by_digest(fresh)
 
-    sides = dict(order)
     explanations = scorer.explain(shown)
     picks = [
         Pick(

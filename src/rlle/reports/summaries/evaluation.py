@@ -107,7 +107,7 @@ def _changes(report: schema.EvaluateReport) -> RenderableType | None:
         for each in reading.differences(report)
     ]
     titles = ["Against the earlier model", "earlier", "now", "points", "interval", ""]
-    changed = facts_grid([("Labels changed", f"{reading.labels_changed(report)} of all images")])
+    changed = facts_grid([("Labels changed", f"{reading.labels_changed(report)} of the images")])
     return Group(figures_table(titles, rows), changed)
 
 

@@ -71,13 +71,13 @@ def test_a_change_is_judged_by_its_interval_and_names_stay_text(task, model, low
 
 def test_more_unknowns_that_pass_are_worse_and_a_few_changed_labels_are_not_none(full):
     report = copy.deepcopy(full[1])
-    assert ["Labels changed", "none of all images"] in printed(report)
+    assert ["Labels changed", "none of the images"] in printed(report)
     report["against"]["ood"]["odd"]["ok_share"] = 0.22
     report["change"]["ood"]["odd"]["ok_share"] = {"value": 0.13, "low": 0.08, "high": 0.18}
     report["change"]["labels_changed"]["value"] = report["change"]["accuracy"]["value"] = 3 / 12_000
     rows = printed(report)
     assert ["Ok of odd", "22.0%", "35.0%", "+13.0", "+8.0 to +18.0", "worse"] in rows
-    assert ["Labels changed", "0.03% of all images"] in rows
+    assert ["Labels changed", "0.03% of the images"] in rows
     assert any(row[0] == "Accuracy" and "+0.03" in row for row in rows)
 
 

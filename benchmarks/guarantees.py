@@ -142,26 +142,6 @@ def mapie_bar(confidence: np.ndarray, right: np.ndarray, target: float) -> float
     return min(controller.valid_predict_params, default=np.inf)
 
 
-def measure_classes(data: Path, draws: int) -> None:
-    """One class is a twentieth as common as each other one, in training and in each draw of calibration images."""
-    food, covered = Food(data), defaultdict(list)
-    chosen = food.draw([20] + [400] * (FOOD_CLASSES - 1))
-    checkpoint, features, labels = (
-        food.fit(chosen, 0, out_of_fold=True),
-        food.images.values[~chosen],
-        food.labels[~chosen],
-    )
-    weights = torch.where(labels == 0, 1.0, 20.0) / labels.bincount()[labels]
-    for _ in range(draws):
-        rows = weights.multinomial(2500, replacement=True)
-        model = recalibrated(checkpoint, features[rows], labels[rows])
-        for title, per_class in (("Default", False), ("`--per-class`", True)):
-            hits = decided(model, features, per_class=per_class).label_sets[range(len(labels)), labels].double()
-            covered[title].append((labels.bincount(hits) / labels.bincount()).tolist())
-    print("| Coverage at 20:1 | The rare class | The others |\n|---|---|---|")
-    for title, figures in covered.items():
-        rare, *others = np.mean(figures, 0)
-        print(f"| {title} | {rare:.1%} | {', '.join(f'{each:.1%}' for each in others)} |")
 
 
 def measure_small_data(data: Path, draws: int) -> None:
@@ -241,7 +221,6 @@ def measure_drift(data: Path, draws: int) -> None:
 
 PARTS = {
     "error": measure_error_target,
-    "classes": measure_classes,
     "small": measure_small_data,
     "calibrate": measure_calibrate,
     "drift": measure_drift,

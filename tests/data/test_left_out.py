@@ -155,6 +155,12 @@ def test_a_picture_that_a_person_marked_is_never_taken_for_a_mask():
     assert len(listed(open_source("labels.csv"))) == 6
 
 
+def test_the_hashes_of_a_reviewed_table_are_never_its_labels():
+    write("d/1.jpg", PHOTO)
+    Path("labels.csv").write_text(f"path,rlle_hash\nd/1.jpg,{written_hash(FileItem('d/1.jpg', None).digest())}")
+    assert [item.label for item in listed(open_source("labels.csv"))] == [None]
+
+
 def test_masks_in_an_archive_are_left_out():
     write("d/a/1.jpg d/a/2.jpg d/b/3.jpg", PHOTO)
     write("d/a/1.png d/a/2.png d/b/3.png", MASK)

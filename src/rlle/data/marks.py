@@ -5,12 +5,11 @@ import re
 from dataclasses import replace
 
 from rlle.data.items import DIGEST_SIZE, Item
-from rlle.data.sources.parse.columns import header_word
+from rlle.data.sources.parse.columns import HASH_COLUMN, header_word
 from rlle.data.sources.resolve.sheets import names_image
 from rlle.errors import UnreadableImageError, listing
 from rlle.runtime.events import log
 
-HASH_COLUMN = "rlle_hash"
 HEADER = f"path,label,{HASH_COLUMN}"
 # The letter keeps a spreadsheet from taking a hash for a number.
 _HASH = re.compile(rf"h([0-9a-f]{{{2 * DIGEST_SIZE}}})")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 # The names of a label column, best first.
+HASH_COLUMN = "rlle_hash"
 LABEL_COLUMNS = (
     "label", "class", "class_name", "label_name", "fine_label", "category", "target", "labels", "class_id", "classid",
 )  # fmt: skip

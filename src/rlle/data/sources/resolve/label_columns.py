@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rlle.data.sources.parse.columns import LABEL_COLUMNS, Column, header_word
+from rlle.data.sources.parse.columns import HASH_COLUMN, LABEL_COLUMNS, Column, header_word
 from rlle.errors import InputError, listing
 
 MOST_ROWS = 2 / 3
@@ -39,6 +39,7 @@ def find_labels(columns: Sequence[Column], guesses: Sequence[Column], choice: st
     # One of the one-hot classes may be called `target`.
     if named and (named.word == "label" or named not in one_hot):
         return _from_column(named)
+    guesses = [column for column in guesses if column.word != HASH_COLUMN]
     worded = [column for column in guesses if not column.is_numeric]
     if one_hot:
         return _from_one_hot(one_hot, worded, source)

@@ -1,4 +1,4 @@
-"""What each hand-written speed-up gains alone, on the default path of `score`. One that gains under 10% should go.
+"""What each hand-written speed-up gains alone, on a default path. One that gains under 10% should go.
 
     python benchmarks/shortcuts.py DATA
 
@@ -22,6 +22,9 @@ from plain import timed
 from torch.nn.functional import linear, scaled_dot_product_attention
 
 import rlle
+from rlle.finetuning.training import tabular
+from rlle.finetuning.training.objective import Objective
+from rlle.finetuning.training.schedule import Schedule
 from rlle.inference.cpu import packing
 from rlle.runtime.memory import keep_freed_memory
 
@@ -41,6 +44,7 @@ def public_convolution(example, weight, bias, padding, stride, dilation, groups)
 # Each speed-up, with a backbone and a precision that use it, and what to put in its place.
 WITHOUT = {
     "Packed convolutions": ("resnet18.a1_in1k", "auto", packing, "_pack_direct", public_convolution),
+    "Packed convolutions in float32": ("resnet18.a1_in1k", "fp32", packing, "_pack_direct", public_convolution),
     "Packed linear layers": ("dinov2-small", "auto", packing, "_pack_linear", public_linear),
     "Packed linear layers in float32": ("dinov2-small", "fp32", packing, "_pack_linear", public_linear),
     "Attention by image": ("dinov2-small", "auto", packing, "attention", scaled_dot_product_attention),
@@ -70,6 +74,13 @@ def scoring(
     return score
 
 
+def fit_heads() -> None:
+    """Fifty steps like those of `finetune` for 100 classes, five folds and batches of 128."""
+    features, labels, folds = torch.randn(1000, 384), torch.randint(100, (800,)), torch.randint(5, (1000,))
+    trainer = tabular.TabularTrainer(Schedule(800, [200], 128, 50, 0), 0.001, 0.01)
+    tabular.fit_heads(rlle.Heads(384, 100), features, labels, Objective("fs-rlle", 0.01), trainer, folds)
+
+
 def command(model: Path, images: list[Path], prelude: str = "") -> Callable[[], object]:
     script = f"import gc; {prelude}\nfrom rlle.cli.main import process; process()"
     words = [sys.executable, "-c", script, "score", *images, "--model", model, "--device", "cpu"]
@@ -92,6 +103,8 @@ def main() -> None:
             sides = nullcontext, partial(patch.object, *replacement)
             found = gain(*(scoring(models[name], precision, images[: BACKBONES[name]], side) for side in sides), ROUNDS)
             print(f"| {part} | {name}, `--precision {precision}` | {found} |", flush=True)
+        without = patch.object(tabular, "_logits", lambda heads, features: heads(features))(fit_heads)
+        print(f"| oneDNN's product in training | heads of 100 classes | {gain(fit_heads, without, ROUNDS)} |")
         model, one = models["resnet18.a1_in1k"], images[:1]
         for part, prelude in WITHOUT_IN_COMMAND.items():
             found = gain(command(model, one), command(model, one, prelude), PROCESS_ROUNDS)

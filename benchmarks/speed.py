@@ -97,9 +97,10 @@ def score_rate(model: Path, folder: Path, count: int, **options: str) -> float:
 
 def against_loop(bench: Bench, title: str, model: Path, images: int, loop: tuple[object, ...]) -> Iterator[Row]:
     folder, count = bench.jpegs(images)
-    before = score_rate(model, folder, count)
+    before = score_rate(model, folder, count, precision=COMPUTE.precision)
     peer = count / plain.apart(*loop, folder)[0]
-    ours, against = fmean([before, score_rate(model, folder, count)]), f"its library's loop: {peer:.1f}"
+    after = score_rate(model, folder, count, precision=COMPUTE.precision)
+    ours, against = fmean([before, after]), f"its library's loop: {peer:.1f}"
     yield Row(f"`score`, {title}, {count:,} JPEGs", f"{ours:.1f} images/s", against, ours / peer)
     if HAS_BF16:
         ours = score_rate(model, *(fewer := bench.jpegs(images // 3)), precision="fp32")

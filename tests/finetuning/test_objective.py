@@ -83,6 +83,23 @@ def test_a_folds_heads_do_not_depend_on_its_images():
     assert same == [False, True, False]
 
 
+def test_large_heads_train_as_a_plain_loop_does():
+    """They take another kernel where the processor has AVX-512."""
+    features, labels = torch.randn(96, 500), torch.randint(200, (96,))
+    heads, schedule = rlle.Heads(500, 200, 10), Schedule(96, [], 96, 3, 0)
+    weight, bias = (each.detach().clone().requires_grad_() for each in heads.parameters())
+    optimizer = torch.optim.AdamW([weight, bias], weight_decay=0.01)
+    for step in range(3):
+        optimizer.param_groups[0]["lr"] = 0.01 * schedule.rate(step)
+        losses = [torch.nn.functional.cross_entropy(features @ weight[at].T + bias[at], labels) for at in range(10)]
+        torch.stack(losses).mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    fit_heads(heads, features, labels, Objective("lle", 0), TabularTrainer(schedule, 0.01, 0.01))
+    assert (heads.weight - weight).abs().mean() < 1e-6
+    assert (heads.bias - bias).abs().mean() < 1e-6
+
+
 @pytest.mark.parametrize(("given", "small", "large"), [(None, 0.01, 0.005), ("1/n", 0.01, 1e-5), ("0.2", 0.2, 0.2)])
 def test_the_repulsion_weight_has_a_floor_unless_it_is_given(given, small, large):
     assert list(map(plan_of(repulsion_weight=given).head_settings.weight_for, (100, 100_000))) == [small, large]

@@ -92,7 +92,7 @@ def demo(
     evaluate("2. Measure it on new images of them, and on 7, 8 and 9")
 
     _step(
-        "3. Pick the 30 strangest of other, mixed images",
+        "3. Pick 30 doubtful ones from other, mixed images",
         f"review --model {model} {folder}/pool -o {folder}/review.html",
     )
     picks = rlle.review(output / "pool", model=saved, output=output / "review.html", **runtime)

@@ -111,7 +111,7 @@ COMMAND_PANELS = {
 _FIRST_STEPS = (
     "rlle finetune --data photos/   # one subfolder per class",
     "rlle score inbox/              # a verdict for each image",
-    "rlle review inbox/             # a page on which to label the strangest",
+    "rlle review inbox/             # a page on which to label the doubtful ones",
     "rlle teach labels.csv          # learn from those labels",
 )
 _NAME_WIDTH = 24

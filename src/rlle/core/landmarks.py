@@ -7,7 +7,9 @@ from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 _PROTOTYPES, _ANCHORS, _EXAMPLE_ANCHORS = 32, 512, 256
-_ROUNDS = 10
+_LEAST_ROUNDS, _MOST_ROUNDS = 2, 10
+# Hundreds of anchors among thousands of images serve as well after two rounds of k-means as after ten.
+_DISTANCES_IN_ALL_ROUNDS = 10_000_000
 _RIDGE = 0.1
 # Copies give equal anchors, and so a singular system.
 _JITTER = 1e-4
@@ -62,23 +64,33 @@ def find_landmarks(
     prototypes = normalize(_cluster(normalize(features), order[: max(_PROTOTYPES, classes)]))
     anchors = _cluster(points, order[: max(_ANCHORS, 2 * classes)])
     width = (points - points.mean(0)).square().sum(1).mean().clamp_min(_LEAST_WIDTH)[None]
-    votes = _regression(points, labels, classes, anchors, width)
-    if examples is not None and len(examples):
-        unknown = power_normalise(examples)
-        label = labels.new_full((len(examples),), classes)
-        anchors = torch.cat([anchors, _cluster(unknown, _class_by_class(label, seed)[:_EXAMPLE_ANCHORS])])
-        second = _regression(torch.cat([points, unknown]), torch.cat([labels, label]), classes + 1, anchors, width)
-        votes = torch.cat([pad(votes, (0, 0, 0, len(anchors) - len(votes))), second], dim=1)
+    if examples is None or not len(examples):
+        votes = _votes(*_moments(points, labels, classes, anchors, width), anchors, width)
+        return Landmarks(features.mean(0), prototypes, anchors, width, votes)
+
+    unknown = power_normalise(examples)
+    label = labels.new_full((len(examples),), classes)
+    known = slice(len(anchors))
+    anchors = torch.cat([anchors, _cluster(unknown, _class_by_class(label, seed)[:_EXAMPLE_ANCHORS])])
+    gram, by_class = _moments(points, labels, classes + 1, anchors, width)
+    examples_gram, examples_by_class = _moments(unknown, label, classes + 1, anchors, width)
+    first = _votes(gram[known, known], by_class[known, :classes], anchors[known], width)
+    second = _votes(gram + examples_gram, by_class + examples_by_class, anchors, width)
+    votes = torch.cat([pad(first, (0, 0, 0, len(anchors) - len(first))), second], dim=1)
     return Landmarks(features.mean(0), prototypes, anchors, width, votes)
 
 
-def _regression(points: Tensor, labels: Tensor, classes: int, anchors: Tensor, width: Tensor) -> Tensor:
-    """Return votes [anchors, classes]."""
+def _moments(points: Tensor, labels: Tensor, classes: int, anchors: Tensor, width: Tensor) -> tuple[Tensor, Tensor]:
+    """Return K'K [anchors, anchors] and K'Y [anchors, classes], which both add up over images."""
     nearness = _kernel(points, anchors, width).double()
-    among_anchors = _kernel(anchors, anchors, width).double()
-    system = nearness.T @ nearness + _RIDGE * among_anchors + _JITTER * torch.eye(len(anchors))
     by_class = nearness.new_zeros(classes, len(anchors)).index_add_(0, labels, nearness)
-    votes: Tensor = torch.linalg.solve(system, by_class.T)
+    return nearness.T @ nearness, by_class.T
+
+
+def _votes(gram: Tensor, by_class: Tensor, anchors: Tensor, width: Tensor) -> Tensor:
+    among_anchors = _kernel(anchors, anchors, width).double()
+    system = gram + _RIDGE * among_anchors + _JITTER * torch.eye(len(anchors))
+    votes: Tensor = torch.linalg.solve(system, by_class)
     return votes.float().contiguous()
 
 
@@ -110,8 +122,10 @@ def _class_by_class(labels: Tensor, seed: int) -> Tensor:
 def _cluster(points: Tensor, starts: Tensor) -> Tensor:
     """K-means from the rows `starts`. scikit-learn's adds in an order that varies, so it is not reproducible."""
     centres, nearest = points[starts], starts[:0]
-    for _ in range(_ROUNDS):
-        before, nearest = nearest, torch.cdist(points, centres).argmin(1)
+    affordable = _DISTANCES_IN_ALL_ROUNDS // (len(points) * len(centres))
+    for _ in range(min(max(affordable, _LEAST_ROUNDS), _MOST_ROUNDS)):
+        distances = torch.addmm(centres.square().sum(1), points, centres.T, alpha=-2)  # Squared, less |point|^2.
+        before, nearest = nearest, distances.argmin(1)
         if torch.equal(before, nearest):
             break
         sizes = torch.bincount(nearest, minlength=len(centres))[:, None]

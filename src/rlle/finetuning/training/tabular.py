@@ -18,6 +18,8 @@ from rlle.runtime.streams import PRODUCTS_FOR_ONE_THREAD, single_threaded
 _CHECK_EVERY = 50
 # Independent heads train in groups, whose batches together stay in the processor's cache.
 _FEATURES_AT_ONCE = 1 << 20
+# oneDNN rearranges the weights in every step, which only a large product repays.
+_ONEDNN_ROWS, _ONEDNN_WEIGHTS = 96, 1_000_000
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,7 @@ def fit_heads(
     ensembles = list(map(heads.with_weights, stacked.weight.chunk(copies), stacked.bias.chunk(copies)))
 
     def loss_of(rows: Tensor) -> Tensor:
-        logits = stacked(batch_of(features, rows, device))
+        logits = _logits(stacked, batch_of(features, rows, device))
         if labels is None:
             targets = logits[: schedule.labelled].detach().mean(1).softmax(1)
         else:
@@ -104,6 +106,16 @@ def fit_heads(
         trainer.run(stacked.parameters(), loss_of, after_step)
     heads.load_state_dict(ensembles[0].state_dict())
     return ensembles[1:]
+
+
+def _logits(heads: Heads, features: Tensor) -> Tensor:
+    """Return `heads(features)`. With AVX-512, oneDNN's large products are faster than PyTorch's default ones."""
+    has_kernel = features.device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    if not has_kernel or len(features) < _ONEDNN_ROWS or heads.weight.numel() < _ONEDNN_WEIGHTS:
+        return heads(features)
+    inputs = heads.inputs_of(features).to_mkldnn()
+    logits = nn.functional.linear(inputs, heads.weight.flatten(0, 1), heads.bias.flatten()).to_dense()
+    return torch.unflatten(logits, 1, (heads.count, heads.classes))
 
 
 def _fit_independently(heads: Heads, features: Tensor, labels: Tensor, trainer: TabularTrainer) -> None:

@@ -142,8 +142,6 @@ def mapie_bar(confidence: np.ndarray, right: np.ndarray, target: float) -> float
     return min(controller.valid_predict_params, default=np.inf)
 
 
-
-
 def measure_small_data(data: Path, draws: int) -> None:
     """Each draw trains on 80 fresh images a class, and is measured on all the others."""
     food, rates = Food(data), defaultdict(list)

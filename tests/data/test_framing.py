@@ -37,6 +37,14 @@ def test_a_longer_picture_is_squashed_to_their_shape_before_the_crop(size, squas
         np.testing.assert_array_equal(GUARDED.reframed(framing).crop(image), CROP.reframed(framing).crop(image))
 
 
+def test_a_tall_strip_is_shortened_first_and_gives_the_same_pixels():
+    """Widening it first would take more memory than its header lets one expect."""
+    rows, columns = np.indices((5000, 16))
+    strip = Image.fromarray(np.dstack([rows / 20, columns * 16, rows % 200]).astype(np.uint8))
+    expected = np.asarray(strip.resize((224, 224), Image.Resampling.BILINEAR), int)
+    assert np.abs(CROP.reframed("squash", interpolation="bilinear").crop(strip) - expected).max() <= 1
+
+
 def test_the_longest_shape_is_relative_to_the_inputs_and_stored_only_where_it_is_used():
     wide = CROP.model_copy(update={"size": (100, 200), "resize": (100, 200), "longest": 1.5})
     assert (wide.resized((1000, 100)), wide.resized((100, 1000))) == ((100, 300), (150, 200))

@@ -72,11 +72,11 @@ def test_a_rare_class_is_named_and_does_not_pass_as_another(shades):
 
 def test_an_error_target_holds_in_every_command(shades):
     model, test = shades[0], write_shades(Path("test"), (170, 170, 15), 2)  # In the calibration's proportions.
-    targets = ["--coverage", 0.5, "--max-error", 0.03]
+    targets = ["--coverage", 0.5, "--max-error", 0.015]
     plain, strict = (ok("evaluate", *model, "--data", test, *flags).json for flags in (targets[:2], targets))
-    assert strict["in_distribution"]["ok_error"] < 0.03 < plain["in_distribution"]["ok_error"]
-    assert strict["targets"] == {"false_alarm": 0.05, "coverage": 0.5, "max_error": 0.03, "error_confidence": 0.9}
-    rows = rlle.Scorer(model[1], coverage=0.5, max_error=0.03).score(sorted(test.glob("*/*")))
+    assert strict["in_distribution"]["ok_error"] < 0.015 < plain["in_distribution"]["ok_error"]
+    assert strict["targets"] == {"false_alarm": 0.05, "coverage": 0.5, "max_error": 0.015, "error_confidence": 0.9}
+    rows = rlle.Scorer(model[1], coverage=0.5, max_error=0.015).score(sorted(test.glob("*/*")))
     assert np.mean([row.verdict == "ok" for row in rows]) == strict["in_distribution"]["ok_share"] > 0.2
     assert "takes 2302 calibration images" in run("score", test, *model, "--max-error", 0.001).error
 

@@ -19,6 +19,7 @@ Byte = Annotated[int, Field(ge=0, le=255)]
 BLACK = (0, 0, 0)
 # Pillow resizes a smaller picture before PyTorch has been called.
 _LEAST_PIXELS_FOR_TORCH = 128 * 128
+_TALL_STRIP = 4
 _OPTIONAL = {"resolution", "framing", "fill", "floor_crop", "full_decode", "bgr", "longest"}
 
 
@@ -155,6 +156,10 @@ class Preprocessing(BaseModel):
         own_width, own_height = size_of(picture)
         if (own_height, own_width) == full == kept:
             return np.asarray(picture)
+        resampling = Image.Resampling[self.interpolation.upper()]
+        if own_width < full_width and own_height > _TALL_STRIP * full_height:
+            # Both libraries widen a picture before they shorten it, which would take many times its memory.
+            picture, own_height = as_image(picture).resize((own_width, full_height), resampling), full_height
         whole_pixel = int if self.floor_crop else round
         left, top = whole_pixel((full_width - width) / 2), whole_pixel((full_height - height) / 2)
         if _torch_is_faster(self.interpolation, (own_height, own_width), full, kept):
@@ -163,7 +168,6 @@ class Preprocessing(BaseModel):
         across, down = own_width / full_width, own_height / full_height
         # Resampling only what the crop keeps gives the pixels of resize-then-crop, for less work.
         right, bottom = min((left + width) * across, image.width), min((top + height) * down, image.height)
-        resampling = Image.Resampling[self.interpolation.upper()]
         return np.asarray(image.resize((width, height), resampling, (left * across, top * down, right, bottom)))
 
     def resized(self, size: tuple[int, int]) -> tuple[int, int]:

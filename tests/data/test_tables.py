@@ -167,6 +167,19 @@ def test_a_workbook_with_a_title_numbers_and_merged_labels():
     assert "Can't read the spreadsheet" in run("score", "t.xlsx").error
 
 
+def test_an_opendocument_sheet():
+    def row(*texts):
+        cells = (f'<table:table-cell office:value-type="string"><text:p>{t}</text:p></table:table-cell>' for t in texts)
+        return f"<table:table-row>{''.join(cells)}</table:table-row>"
+
+    rows = row("file", "class") + row("a.jpg", "cat") + row("b.jpg", "dog")
+    with zipfile.ZipFile("t.ods", "w") as book:
+        book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        book.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        book.writestr("content.xml", f'<table:table table:name="labels">{rows}</table:table>')
+    assert read("t.ods") == "a=cat b=dog"
+
+
 def test_sheets_are_splits_or_a_choice():
     write_book(Train=[["a.jpg", "x"]], Test=[["b.jpg", "y"]]).save("t.xlsx")
     assert (read("t.xlsx"), read("t.xlsx", "test"), read("t.xlsx", None)) == ("a=x", "b=y", "a=x b=y")

@@ -84,7 +84,8 @@ def test_the_file_alone_can_be_reviewed_and_taught_in_another_precision(task, fi
     assert (report["taught"]["corrected"], report["calibration"]["n"], report["calibration"]["accuracy"]) == (1, 36, 1)
 
 
-def test_an_old_file_is_taught_although_one_training_image_is_gone():
+def test_an_old_file_is_taught_although_one_training_image_is_gone(monkeypatch):
+    monkeypatch.setenv("RLLE_CACHE", "cache")  # The shared one may know of another test's copy of the image.
     shutil.copytree(FIXTURES / "format-3", ".", dirs_exist_ok=True)
     arrays = dict(np.load("train.npz"))
     np.savez("train.npz", **{name: values[1:] for name, values in arrays.items()})

@@ -60,7 +60,8 @@ def test_it_picks_on_both_sides_of_the_threshold_and_a_few_of_the_strangest(task
     rejected = [row.path for row in ranked if row.verdict == "unknown"]
     rows = rlle.review("pool", model=model, n=10)
     sides = {why: [row.path for row, own in zip(rows, whys(), strict=True) if own == why] for why in whys()}
-    assert min(map(passed.index, sides["passed"][:3])) > len(passed) / 2
+    assert passed.index(sides["passed"][0]) > len(passed) / 2
+    assert {Path(path).parent.name for path in sides["passed"][:3]} == {"red", "green", "blue"}
     assert set(sides["rejected"]) <= set(rejected)
     assert sides["strangest"] == rejected[-1:]
 

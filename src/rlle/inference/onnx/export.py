@@ -23,6 +23,7 @@ from rlle.inference.onnx.graph import example_pixels, import_extra, to_onnx
 from rlle.settings import ExportSettings, Targets
 
 _TOLERANCE = 0.01
+_TIE = 1e-5
 _CHECKED_IMAGES = 5
 _NEVER = 2.0  # JSON has no infinity.
 
@@ -169,6 +170,10 @@ def _checked(content: bytes, module: _ExportedModel, checkpoint: Checkpoint) -> 
     columns = zip(module.outputs, *batches, strict=True)
     actual = {name: torch.cat(list(map(torch.from_numpy, parts))) for name, *parts in columns}
     expected = module.expected(pixels)
+    # Where two classes tie, rounding decides which of them an image is judged against.
+    probabilities = expected["probabilities"]
+    is_tied = (probabilities > probabilities.amax(1, keepdim=True) - _TIE).sum(1) > 1
+    expected["novelty"] = torch.where(is_tied, actual["novelty"], expected["novelty"])
     if checkpoint.calibration:  # Rounding may move a rank, so any will do that a novelty close by has.
         close = [actual["novelty"].double(), *(expected["novelty"] * (1 + sign * _TOLERANCE) for sign in (-1, 1))]
         expected["p_value"] = actual["p_value"].clamp(

@@ -32,8 +32,8 @@ _MOST_PARTS = 2
 _LESSON_HASH_LENGTH = 13
 _SCRIPTS = ("review_names.js", "review_marks.js", "review_drawing.js", "review.js")
 _WHY: dict[Why, str] = {
-    "passed": "Picked as typical of the images that only just passed. It may be a miss.",
-    "rejected": "Picked as typical of the images that nearly passed. It may be a false alarm.",
+    "passed": "Picked to stand for the most doubtful images that passed. It may be a miss.",
+    "rejected": "Picked to stand for the images that came closest to passing. It may be a false alarm.",
     "strangest": "Picked as one of the strangest. It may be a new kind of thing.",
     "stray": "It lies far from all the rest, so it was set aside. Keeping its label brings it back.",
     "unusual": "It is among the strangest images of its class. If it is faulty, others like it may pass.",

@@ -110,15 +110,19 @@ def _text(value: object) -> str:
 
 
 def _workbook(data: bytes, source: str) -> dict[str, list[Row]]:
-    from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
+    from python_calamine import CalamineError, CalamineWorkbook, MergedCellsNotSupported, SheetVisibleEnum
 
     sheets = {}
     try:
         book = CalamineWorkbook.from_filelike(io.BytesIO(data))
         for name in (each.name for each in book.sheets_metadata if each.visible == SheetVisibleEnum.Visible):
-            sheet = book.get_sheet_by_name(name)
+            try:
+                sheet = book.get_sheet_by_name(name, load_merged_cells=True)
+                merged = sheet.merged_cell_ranges or []
+            except MergedCellsNotSupported:  # OpenDocument.
+                sheet, merged = book.get_sheet_by_name(name, load_merged_cells=False), []
             grid = sheet.to_python(skip_empty_area=False)
-            for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():  # One label may span several rows.
+            for (top, left), (bottom, _) in merged:  # One label may span several rows.
                 for cells in grid[top + 1 : bottom + 1]:
                     cells[left : left + 1] = grid[top][left : left + 1]
             sheets[name] = [Row(line, list(map(_sheet_text, cells))) for line, cells in enumerate(grid, 1)]

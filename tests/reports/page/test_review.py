@@ -409,7 +409,9 @@ def test_awkward_names_stay_text_and_reach_the_model(page, task):
     page.open("review.html", NARROW)
     assert page.all("bdi > *, img[src=x]") == []
     assert page.texts("article:first-of-type [data-class] bdi") == classes
-    page.press("2un-new, u1", ADD, "5", Keys.RIGHT, "3n</script> new", ADD, "u")
+    for keys in ("2un-new, u1", f"{ADD}5{Keys.RIGHT}3n</script> new", f"{ADD}u"):
+        page.press(keys)
+        settle(page)  # Firefox scrolls to typed text a frame later, and no person is faster than that.
     page.reload()
     expected = [classes[1], "unknown", "-new, u1", "-new, u1", classes[2], "</script> new", "unknown"]
     assert list(marks(page).values()) == expected

@@ -109,10 +109,10 @@ def fit_heads(
 
 
 def _logits(heads: Heads, features: Tensor) -> Tensor:
-    """Return `heads(features)`. With AVX-512, oneDNN's large products are faster than PyTorch's default ones."""
+    """Return the heads' logits. With AVX-512, oneDNN's large products are faster than PyTorch's default ones."""
     has_kernel = features.device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
     if not has_kernel or len(features) < _ONEDNN_ROWS or heads.weight.numel() < _ONEDNN_WEIGHTS:
-        return heads(features)
+        return heads.forward(features)
     inputs = heads.inputs_of(features).to_mkldnn()
     logits = nn.functional.linear(inputs, heads.weight.flatten(0, 1), heads.bias.flatten()).to_dense()
     return torch.unflatten(logits, 1, (heads.count, heads.classes))

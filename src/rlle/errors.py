@@ -21,6 +21,10 @@ class EmptySourceError(InputError):
     """A source holds no image."""
 
 
+class NewerFormatError(InputError):
+    """A later release wrote the checkpoint."""
+
+
 class DownloadError(RlleError):
     """A file could not be fetched, or `RLLE_DOWNLOAD` forbids it."""
 

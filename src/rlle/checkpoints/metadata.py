@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from rlle.checkpoints.head_settings import HeadSettings, HeadTraining
 from rlle.core.kinds import Kind
 from rlle.data.images.preprocessing import Preprocessing
-from rlle.errors import InputError, first_line
+from rlle.errors import InputError, NewerFormatError, first_line
 from rlle.models.origin import Origin, Record
 from rlle.runtime.tensor_files import open_tensors
 from rlle.settings.fields import Positive
@@ -207,7 +207,7 @@ def _parse(path: Path, text: str | None) -> Metadata:
     try:
         fields = json.loads(text)
         if fields["format"] > FORMAT_VERSION:
-            raise InputError(
+            raise NewerFormatError(
                 f"{path} has checkpoint format {fields['format']}, and this rlle reads up to format "
                 f"{FORMAT_VERSION}. Upgrade rlle."
             )

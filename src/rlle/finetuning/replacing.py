@@ -7,7 +7,7 @@ from rlle.checkpoints.metadata import read_metadata
 from rlle.checkpoints.storage import load_checkpoint
 from rlle.checkpoints.table import ImageTable, Role, Row
 from rlle.data.labels import EXAMPLE
-from rlle.errors import InputError
+from rlle.errors import InputError, NewerFormatError
 from rlle.runtime.events import log
 
 # Each image's label, or `EXAMPLE`, by its digest.
@@ -24,7 +24,7 @@ def check_replacement(output: Path, kept: Callable[[], Answers] = dict, *, is_na
     except InputError as error:
         if is_named:
             return
-        raise InputError(f"{error} It has been taught, so to replace it, name it with -o.") from error
+        raise InputError(f"{error} It may hold lessons, so to replace it, name it with -o.") from error
     if not lessons:
         return
     answers = kept()
@@ -61,6 +61,8 @@ def _lessons_in(path: Path) -> list[Row]:
         return []
     try:
         metadata = read_metadata(path)
+    except NewerFormatError:
+        raise
     except InputError:  # The output may be any file.
         return []
     record = metadata.training

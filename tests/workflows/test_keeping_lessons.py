@@ -283,7 +283,7 @@ def test_a_taught_model_that_cannot_be_loaded_is_not_replaced_unasked(new, taugh
 
 
 def test_a_model_of_a_later_release_is_not_replaced_unasked(new, taught):
-    content = MODEL.read_bytes().replace(rb"\"format\":5", rb"\"format\":6")
+    content = MODEL.read_bytes().replace(rb"\"format\": 5", rb"\"format\": 6")
     MODEL.write_bytes(content)
     error = run(*new).error
     assert "format 6" in error and "It may hold lessons" in error and MODEL.read_bytes() == content

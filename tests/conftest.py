@@ -55,6 +55,14 @@ def pytest_runtest_call(item):
         return (yield)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """A captured log may hold a file name that is not UTF-8, and a worker of xdist would die sending it."""
+    report = yield
+    report.sections = [(title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections]
+    return report
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _session_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

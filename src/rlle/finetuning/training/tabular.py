@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from rlle.core.heads import Heads, centre_heads, heads_from
 from rlle.finetuning.training.objective import DivergenceCheck, Objective
 from rlle.finetuning.training.schedule import Schedule
+from rlle.inference.cpu.packing import can_pack
 from rlle.runtime.device import room_on, to_device
 from rlle.runtime.events import Advance, progress
 from rlle.runtime.streams import PRODUCTS_FOR_ONE_THREAD, single_threaded
@@ -110,7 +111,7 @@ def fit_heads(
 
 def _logits(heads: Heads, features: Tensor) -> Tensor:
     """Return the heads' logits. With AVX-512, oneDNN's large products are faster than PyTorch's default ones."""
-    has_kernel = features.device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    has_kernel = can_pack(features.device, features.dtype) and torch.backends.cpu.get_cpu_capability() == "AVX512"
     if not has_kernel or len(features) < _ONEDNN_ROWS or heads.weight.numel() < _ONEDNN_WEIGHTS:
         return heads.forward(features)
     inputs = heads.inputs_of(features).to_mkldnn()

@@ -37,8 +37,8 @@ def test_a_longer_picture_is_squashed_to_their_shape_before_the_crop(size, squas
         np.testing.assert_array_equal(GUARDED.reframed(framing).crop(image), CROP.reframed(framing).crop(image))
 
 
-def test_a_tall_strip_is_shortened_first_and_gives_the_same_pixels():
-    """Widening it first would take more memory than its header lets one expect."""
+def test_a_tall_strip_gets_the_pixels_of_a_plain_resize():
+    """It is shortened before it is widened, for the memory that `benchmarks/decoding.py` measures."""
     rows, columns = np.indices((5000, 16))
     strip = Image.fromarray(np.dstack([rows / 20, columns * 16, rows % 200]).astype(np.uint8))
     expected = np.asarray(strip.resize((224, 224), Image.Resampling.BILINEAR), int)

@@ -252,7 +252,8 @@ def test_the_default_backbone_gives_transformers_own_tokens_and_needs_no_flag(pu
     command = ["finetune", "--data", write_classes(Path("d"), {"red": 3, "blue": 3}, 0), "--method", "lle"]
     assert ok(*command).json["model"]["backbone"]["loaded"] == "hf:facebook/dinov2-small"
     assert "Continuing rlle.safetensors. To start afresh" in ok(*command).err
-    photo = PHOTO.crop((0, 0, 285, 240))  # No longer than the training pictures, or it would be squashed.
+    # A longer one would be squashed, and a crop that starts at half a pixel would be rounded the other way.
+    photo = PHOTO.crop((0, 0, 285, 240))
     inputs = transformers.AutoImageProcessor.from_pretrained(folder)(photo, return_tensors="pt")["pixel_values"]
     classifier, theirs = rlle.load(), transformers.Dinov2Model.from_pretrained(folder)
     with torch.no_grad():
